@@ -1,0 +1,243 @@
+"""Tasks for each step and for evaluation, from an environment's generator or from files."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from rlvr_lightning.datamodules.reading import read_rows
+from rlvr_lightning.environments import Environment, Episode, Task
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.seeds import seeded
+
+GENERATED_SIZE = 200
+MAX_DRAWS = 200
+
+
+class EnvironmentDataModule(LightningDataModule):
+    """Serves an environment's tasks. Files are read on first use.
+
+    Args:
+        environment: The rules and rewards.
+        tasks_per_step: Tasks in one step, over all devices.
+        train_file: Training tasks. Without it, the environment generates them.
+        dev_file: Tasks that choose `best.ckpt`. Without it, the environment generates them.
+        test_file: Tasks kept out of training and of model selection, for the `test` command.
+        dev_size: A cap on the dev set, taken as a seeded sample. A generated set has 200 tasks by default.
+        seed: Of the training tasks, their order and the sampling.
+        dev_seed: Of the dev set. It stands apart so that runs with other seeds are scored on the same tasks.
+    """
+
+    def __init__(
+        self,
+        environment: Environment,
+        tasks_per_step: int = 8,
+        train_file: str | None = None,
+        dev_file: str | None = None,
+        test_file: str | None = None,
+        dev_size: int | None = None,
+        seed: int = 0,
+        dev_seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore="environment", logger=False)
+        require(tasks_per_step >= 1, "--data.tasks_per_step must be at least 1.")
+        require(dev_size is None or dev_size >= 1, "--data.dev_size must be at least 1, or null for no cap.")
+        self.environment = environment
+        self.tasks_per_step = tasks_per_step
+        self.train_file, self.dev_file, self.test_file = train_file, dev_file, test_file
+        self.dev_size, self.seed, self.dev_seed = dev_size, seed, dev_seed
+        self._order: tuple[int, list[int]] = (-1, [])
+
+    # Where tasks come from. Subclasses override these.
+
+    def read_tasks(self, path: str) -> list[Task]:
+        """A file's tasks, with distinct ids."""
+        tasks: dict[str, Task] = {}
+        for where, row in read_rows(path):
+            try:
+                task = self.environment.parse_task(row)
+            except KeyError as error:
+                raise UserError(f"{where}: the row has no {error}. Add that field.") from error
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{where}: {error}") from error
+            name = f"{Path(path).stem}-{len(tasks):05d}" if row.get("id") in (None, "") else str(row["id"])
+            require(name not in tasks, f"{where}: the id {name!r} is used twice. Give each row its own.")
+            tasks[name] = {**task, "id": name}
+        return list(tasks.values())
+
+    def load_train(self) -> list[Task] | None:
+        """All training tasks, or None to generate them."""
+        return self.read_tasks(self.train_file) if self.train_file else None
+
+    def load_dev(self) -> list[Task]:
+        """The dev tasks, before the cap."""
+        if self.dev_file:
+            return self.read_tasks(self.dev_file)
+        if self.train_file and not self._generates:
+            return self.split_off(self._given_train or [])
+        taken = self._identities(self.test_tasks) | self._identities(self._given_train or [])
+        return self._generate("dev", self.dev_size or GENERATED_SIZE, taken, self.dev_seed)
+
+    def split_off(self, tasks: list[Task]) -> list[Task]:
+        """A seeded tenth of `tasks` (or `dev_size`; at most half) as a dev set. Training then leaves these out."""
+        distinct = list({self.environment.identity(task) or task["id"]: task for task in tasks}.values())
+        require(len(distinct) > 1, "One task cannot serve both training and evaluation. Add more, or --data.dev_file.")
+        size = self.dev_size or min(GENERATED_SIZE, max(1, len(distinct) // 10))
+        return self._sample(distinct, min(size, len(distinct) // 2))
+
+    def observe(self, groups: Sequence[Sequence[Episode]]) -> None:
+        """Hear a step's results, the same on every rank. A curriculum keeps what it learns in `state_dict`."""
+
+    # The splits. Test comes first, then dev; training gets what is left.
+
+    @cached_property
+    def test_tasks(self) -> list[Task]:
+        return self.read_tasks(self.test_file) if self.test_file else []
+
+    @cached_property
+    def dev_tasks(self) -> list[Task]:
+        tasks = self._without(self._whole_dev, self._identities(self.test_tasks), "dev", "test")
+        return self._sample(tasks, self.dev_size or len(tasks))
+
+    @cached_property
+    def train_pool(self) -> list[Task] | None:
+        if self._given_train is None:
+            return None
+        return self._without(self._given_train, self._held_out, "training", "dev or test")
+
+    def train_tasks(self, step: int, draw: int = 0) -> list[Task]:
+        """The tasks of a step (from 0). A step that wants more asks again with `draw` 1, 2, ..."""
+        pool, count = self.train_pool, self.tasks_per_step
+        if pool is None:
+            return self._generate(f"train-{step}.{draw}", count, self._held_out, self.seed)
+        if draw:
+            return seeded(self.seed, step, draw).sample(pool, min(count, len(pool)))
+        places = (divmod(place, len(pool)) for place in range(step * count, (step + 1) * count))
+        return [pool[self._shuffled(epoch, len(pool))[index]] for epoch, index in places]
+
+    @cached_property
+    def _given_train(self) -> list[Task] | None:
+        return self.load_train()
+
+    @cached_property
+    def _whole_dev(self) -> list[Task]:
+        return self.load_dev()
+
+    @property
+    def _generates(self) -> bool:
+        kind = type(self.environment)
+        return kind.make_task is not Environment.make_task or kind.make_tasks is not Environment.make_tasks
+
+    @cached_property
+    def _held_out(self) -> set[Hashable]:
+        test = self._identities(self.test_tasks)
+        both = test | self._identities(self._whole_dev)
+        if self._given_train is None:
+            trial = self.environment.make_tasks(seeded("trial"), 100, "train")
+            if sum(self.environment.identity(task) in both for task in trial) > 90:
+                log.warning("The dev set holds nearly all of this environment's tasks, so training will use them too.")
+                return test
+        return both
+
+    def _identities(self, tasks: list[Task]) -> set[Hashable]:
+        return set(map(self.environment.identity, tasks)) - {None}
+
+    def _without(self, tasks: list[Task], taken: set[Hashable], name: str, other: str) -> list[Task]:
+        kept = [task for task in tasks if self.environment.identity(task) not in taken] if taken else tasks
+        require(kept, f"Every {name} task is also in the {other} set. Give files that differ.")
+        if len(kept) < len(tasks):
+            log.info(f"Left out {len(tasks) - len(kept)} of {len(tasks)} {name} tasks that are in the {other} set.")
+        return kept
+
+    def _sample(self, tasks: list[Task], size: int) -> list[Task]:
+        places = seeded(self.dev_seed, "sample").sample(range(len(tasks)), min(size, len(tasks)))
+        return [tasks[place] for place in sorted(places)]
+
+    def _shuffled(self, epoch: int, size: int) -> list[int]:
+        if self._order[0] != epoch:
+            self._order = epoch, seeded(self.seed, "epoch", epoch).sample(range(size), size)
+        return self._order[1]
+
+    def _generate(self, name: str, count: int, taken: set[Hashable], seed: int) -> list[Task]:
+        rng, split = seeded(seed, name), name.partition("-")[0]
+        found: dict[int, Task] = {}
+        seen: set[Hashable] = set()
+        for attempt in range(MAX_DRAWS):
+            # A refused task is drawn again for the same place, which keeps a stratified set stratified.
+            tasks = self.environment.make_tasks(rng, count, split)
+            for place, task in enumerate(tasks):
+                key = self.environment.identity(task)
+                repeated = key is not None and key in seen and attempt < 5  # a small environment has to repeat
+                if place not in found and key not in taken and not repeated:
+                    found[place] = {"id": f"{name}-{place:05d}", **task}
+                    seen.add(key)
+            if len(found) == len(tasks):
+                return [found[place] for place in sorted(found)]
+        raise UserError(f"Cannot draw {split} tasks that the other splits lack. Give them in a file of their own.")
+
+    # Lightning's hooks.
+
+    def setup(self, stage: str) -> None:
+        """Read what the stage needs, so that a bad file is found before the model loads."""
+        if stage == "test":
+            require(self.test_tasks, "There is no test set. Set --data.test_file.")
+        else:
+            require(self.dev_tasks, "The dev set is empty. Set --data.dev_file.")
+        if stage == "fit":
+            self.train_tasks(0)
+
+    def train_dataloader(self) -> "Steps":
+        return Steps(self)
+
+    def val_dataloader(self) -> list[range]:
+        return [range(1)]  # GreedyEval deals the tasks out itself: a distributed sampler would pad them
+
+    test_dataloader = val_dataloader
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        splits = {"train": self._given_train, "dev": self.dev_tasks, "test": self.test_tasks}
+        return {name: _fingerprint(tasks or []) for name, tasks in splits.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprints": self._fingerprints, "dev_tasks": json.dumps(self.dev_tasks, default=str)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            for name, known in state_dict["fingerprints"].items():
+                require(
+                    self._fingerprints[name] == known,
+                    f"The {name} tasks differ from those that this checkpoint was trained with. Restore the {name} "
+                    "file and its settings, or start a new run with --model.model_name_or_path RUN/model.",
+                )
+
+
+def _fingerprint(tasks: list[Task]) -> str:
+    digest = hashlib.sha256()
+    for task in tasks:
+        digest.update(json.dumps({**task, "id": None}, sort_keys=True, default=str).encode())
+    return digest.hexdigest()
+
+
+class Steps:
+    """One endless epoch. Each batch follows from the trainer's step, so a resumed run has no position to restore."""
+
+    def __init__(self, data: EnvironmentDataModule) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return sys.maxsize  # given a length, Lightning does not fetch ahead
+
+    def __iter__(self) -> Iterator[list[Task]]:
+        assert self.data.trainer is not None
+        while True:
+            yield self.data.train_tasks(self.data.trainer.global_step)

@@ -1,0 +1,1 @@
+"""Players, chat rendering and the loop that plays episodes."""

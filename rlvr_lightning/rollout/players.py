@@ -1,0 +1,33 @@
+"""Whatever writes replies."""
+
+from collections.abc import Sequence
+
+from rlvr_lightning.environments import Environment, Episode, Turn
+from rlvr_lightning.seeds import seeded
+
+
+class Player:
+    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> Sequence[Turn | None]:
+        """The next turn of each episode, in answer to `environment.view(episode.messages)`; None if out of room."""
+        raise NotImplementedError
+
+    def forget(self) -> None:
+        """Drop whatever was kept from turn to turn: the episodes are over."""
+
+
+class SolverPlayer(Player):
+    """The environment's own teacher."""
+
+    method = "solve"
+
+    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn]:
+        write = getattr(environment, self.method)
+        return [
+            Turn(environment.view(e.messages), write(e.task, e.replies, seeded(e.seed, len(e.turns)))) for e in episodes
+        ]
+
+
+class RandomPlayer(SolverPlayer):
+    """Well-formed replies, chosen at random."""
+
+    method = "guess"
