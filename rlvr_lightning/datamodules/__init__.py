@@ -1,5 +1,6 @@
 """Where tasks come from."""
 
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
+from rlvr_lightning.datamodules.countdown import CountdownDataModule
 
-__all__ = ["EnvironmentDataModule"]
+__all__ = ["CountdownDataModule", "EnvironmentDataModule"]

@@ -1,5 +1,7 @@
 """Rules, rewards and metrics, in plain Python."""
 
 from rlvr_lightning.environments.base import Environment, Episode, Message, Score, Task, Turn
+from rlvr_lightning.environments.countdown import Countdown
+from rlvr_lightning.environments.tags import last_block
 
-__all__ = ["Environment", "Episode", "Message", "Score", "Task", "Turn"]
+__all__ = ["Countdown", "Environment", "Episode", "Message", "Score", "Task", "Turn", "last_block"]

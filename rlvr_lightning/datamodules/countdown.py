@@ -1,0 +1,27 @@
+"""Countdown puzzles, generated or from files."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from rlvr_lightning.datamodules.base import EnvironmentDataModule
+from rlvr_lightning.environments.countdown import SYSTEM_PROMPT, TIER_SHARES, Countdown
+
+
+class CountdownDataModule(EnvironmentDataModule):
+    """Countdown puzzles. A file's rows hold `numbers` and `target`, and may hold `id` and `difficulty`.
+
+    Args:
+        reward: With the right numbers and a wrong value, `step` gives 0.1 and `dense` more the closer it is.
+        system_prompt: The instructions. An empty one sends no system message.
+        tier_shares: The weights of easy, medium and hard puzzles among generated ones.
+    """
+
+    def __init__(
+        self,
+        reward: Literal["step", "dense"] = "dense",
+        system_prompt: str = SYSTEM_PROMPT,
+        tier_shares: Sequence[float] = TIER_SHARES,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(Countdown(reward, system_prompt, tier_shares), **kwargs)
+        self.save_hyperparameters(logger=False)
