@@ -1,0 +1,102 @@
+"""Rows from CSV and TSV files."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from rlvr_lightning.datamodules.reading.text import MAX_ROW_CHARS, TOO_LONG, Row
+from rlvr_lightning.environments.cells import column_name
+from rlvr_lightning.errors import UserError, require
+
+SEPARATORS = ",\t;|"
+SAMPLE_ROWS = 30
+_LINE = re.compile(r".*\n|.+")
+_NAME = re.compile(r"\s*[^\W\d][\w\s./()#?-]{0,80}")
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+    after_gap: bool
+
+
+def table_rows(path: str | Path, text: str) -> Iterator[tuple[str, Row]]:
+    """Rows by column name. The separator and the header's line are those that fit the first rows best."""
+    csv.field_size_limit(max(MAX_ROW_CHARS, csv.field_size_limit()))
+    separator, header = _layout(path, text)
+    padded = header is not None and all(cell.startswith(" ") for cell in header.cells[1:] or [""])
+    records = (r for r in _records(path, text, separator, padded) if header is None or r.line >= header.line)
+    if (top := next(records, None)) is None:
+        return
+    names = [column_name(cell) for cell in top.cells]
+    seen = set()
+    for name in filter(None, names):
+        require(name not in seen, f"{path}, line {top.line}: two columns are named {name!r}. Rename one.")
+        seen.add(name)
+    width = max((place + 1 for place, name in enumerate(names) if name), default=0)
+    for line, cells, _ in records:
+        where = f"{path}, line {line}"
+        if cells == top.cells and width > 1:  # files joined end to end
+            continue
+        if len(cells) < width or any(map(str.strip, cells[width:])):
+            raise UserError(
+                f"{where}: the row has {len(cells)} cells, but the header on line {top.line} has {width}. "
+                f"Give each row one cell for each column, and put quotes around a cell that holds {separator!r}."
+            )
+        yield where, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _records(path: str | Path, text: str, separator: str, padded: bool = False) -> Iterator[Record]:
+    """The rows that are not blank, each with the line on which it starts."""
+    lines = (match.group() for match in _LINE.finditer(text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
+    line, after_gap = 1, False
+    try:
+        for cells in reader:
+            if sum(map(len, cells)) > MAX_ROW_CHARS:
+                raise csv.Error("over the limit")
+            filled = any(map(str.strip, cells))
+            if filled:
+                yield Record(line, cells, after_gap)
+            line, after_gap = reader.line_num + 1, not filled
+    except csv.Error as error:
+        quotes = 'a quoted cell does not end at its closing quote. Close it, and write a " inside it as "".'
+        raise UserError(f"{path}, line {line}: {TOO_LONG if 'limit' in str(error) else quotes}") from error
+
+
+def _layout(path: str | Path, text: str) -> tuple[str, Record | None]:
+    """The separator and the header. `csv.Sniffer` is not used: prose in the cells misleads it."""
+    samples: dict[str, list[Record]] = {separator: [] for separator in SEPARATORS}
+    fits = []
+    for separator, sample in samples.items():
+        with suppress(UserError):  # a wrong separator misreads quotes; the right one meets the fault again later
+            sample.extend(islice(_records(path, text, separator), SAMPLE_ROWS))
+        if (place := _header(sample)) is not None:
+            header, body = sample[place], sample[place + 1 :]
+            share = sum(len(row.cells) == len(header.cells) for row in body) / max(1, len(body))
+            if place == 0 or share > 0.5:
+                fits.append(((share > 0.5, -header.line, share, len(header.cells)), separator, header))
+    if fits:
+        return max(fits, key=lambda fit: fit[0])[1:]
+    separator = "\t" if Path(path).suffix.lower() == ".tsv" else ","
+    # One column, where only a blank line and a one-word name below it tell a title from the header.
+    sample = samples[separator]
+    titled = len(sample) > 2 and not sample[0].cells[0].strip().isidentifier()
+    if titled and sample[1].after_gap and sample[1].cells[0].strip().isidentifier():
+        return separator, sample[1]
+    return separator, None
+
+
+def _header(sample: list[Record]) -> int | None:
+    """The first row of several names. Above it stand titles: lone cells, or lines set apart by a blank one."""
+    for place, (row, below) in enumerate(zip(sample, [*sample[1:], None], strict=False)):
+        filled = [cell for cell in row.cells if cell.strip()]
+        if len(filled) < 2 or (below and below.after_gap and len(below.cells) != len(row.cells)):
+            continue
+        named = sum(bool(_NAME.fullmatch(cell)) for cell in filled)
+        return place if place == 0 or named > len(filled) / 2 else None
+    return None

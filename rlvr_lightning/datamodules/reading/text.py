@@ -1,0 +1,39 @@
+"""Bytes into text, and the limits that every reader shares."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+from rlvr_lightning.errors import UserError, require
+
+MAX_FILE_BYTES = 2_000_000_000
+MAX_ROW_CHARS = 4_000_000
+MAX_DEPTH = 32
+TOO_LONG = f"the row has over {MAX_ROW_CHARS:,} characters. Shorten it, or look for an unclosed quote."
+TOO_DEEP = f"values are nested over {MAX_DEPTH} levels deep. Flatten them."
+
+Row = dict[str, Any]
+
+
+def read_text(path: str | Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """A file's text, with `\\n` for every line end. It is UTF-8, or UTF-16 if its byte-order mark says so."""
+    file = Path(path).expanduser()
+    try:
+        require(file.stat().st_size <= max_bytes, f"{path} is over the limit of {max_bytes:,} bytes. Make it smaller.")
+        data = file.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Give the path of a file.") from error
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+    require("\0" not in text, f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return room == 0 or any(too_deep(v, room - 1) for v in (value.values() if isinstance(value, dict) else value))
