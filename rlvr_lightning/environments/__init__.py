@@ -3,5 +3,6 @@
 from rlvr_lightning.environments.base import Environment, Episode, Message, Score, Task, Turn
 from rlvr_lightning.environments.countdown import Countdown
 from rlvr_lightning.environments.tags import last_block
+from rlvr_lightning.environments.tictactoe import TicTacToe
 
-__all__ = ["Countdown", "Environment", "Episode", "Message", "Score", "Task", "Turn", "last_block"]
+__all__ = ["Countdown", "Environment", "Episode", "Message", "Score", "Task", "TicTacToe", "Turn", "last_block"]
