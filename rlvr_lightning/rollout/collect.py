@@ -1,0 +1,169 @@
+"""Playing many episodes and keeping the good ones as conversations to train on."""
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlvr_lightning.environments import Environment, Episode, Message, Task, Turn
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.files import json_line, write_jsonl
+from rlvr_lightning.rollout.endpoint import EndpointPlayer
+from rlvr_lightning.rollout.journal import Journal
+from rlvr_lightning.rollout.loop import play
+from rlvr_lightning.rollout.players import Player
+from rlvr_lightning.seeds import derive, seeded
+
+COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    "<=": operator.le,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+
+
+class Filter:
+    """A condition on the reward or a metric, such as `loss==0`. An episode without that metric fails it."""
+
+    def __init__(self, text: str) -> None:
+        match = re.fullmatch(r"([^=!<>]+)(==|!=|>=|<=|>|<)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))", text.strip())
+        if not match:
+            raise UserError(f"Cannot read the filter {text!r}. Give a metric, a comparison and a number: reward>=0.5.")
+        self.text, self.name = text, match[1].strip()
+        self.compare, self.bound = COMPARISONS[match[2]], float(match[3])
+
+    def __call__(self, values: dict[str, float]) -> bool:
+        # Rounded, because a reward that is a sum of parts can miss a bound such as 1.1 by float noise.
+        return self.name in values and self.compare(round(values[self.name], 9), round(self.bound, 9))
+
+
+@dataclass(frozen=True)
+class Collected:
+    episodes: int
+    kept: int  # episodes that passed the filters
+    rows: int
+    metrics: dict[str, float]  # means over all episodes, with the reward
+
+
+def collect(
+    environment: Environment,
+    player: Player,
+    tasks: Sequence[Task],
+    output: str | Path,
+    *,
+    settings: dict[str, Any],
+    count: int | None = None,
+    filters: Sequence[str] = (),
+    seed: int = 0,
+    chunk_size: int = 64,
+    progress: Callable[[int, int], None] = lambda done, count: None,
+) -> Collected:
+    """Play episodes and write those that pass every filter to `output`, as JSONL rows of `id` and `messages`.
+
+    `OUTPUT.journal` records the work and stays afterwards, so that a second call plays only what is missing.
+
+    Args:
+        settings: Plain data on whatever shapes the replies and rewards. A journal made with others is refused.
+        count: Episodes to play, going round the tasks. By default, one for each.
+        chunk_size: Episodes played side by side.
+        progress: Hears how many episodes are finished, and how many are wanted.
+    """
+    output, conditions = Path(output), [Filter(text) for text in filters]
+    count = len(tasks) if count is None else count
+    require(tasks and min(count, chunk_size) >= 1, "There is nothing to play. Ask for at least one task and episode.")
+    require(not output.is_dir(), f"{output} is a folder. Name a file, such as {output / 'episodes.jsonl'}.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(output.with_name(f".{output.name}.lock"), timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"Another collection is writing {output}. Wait for it, or choose another output.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another output.") from error
+    with lock:
+        identity = {**settings, "the seed": seed, "the tasks": derive(json_line(list(tasks)))}
+        journal = Journal(output.with_name(f"{output.name}.journal"), identity)
+        # Shuffled, so that the first chunk shows the metrics of every kind of task.
+        missing = [number for number in seeded(seed).sample(range(count), count) if number not in journal.finished]
+        if len(missing) < count:
+            log.info(f"{count - len(missing)} of {count} episodes are already in {journal.path}.")
+        if not missing:
+            _check_names(conditions, journal)
+        progress(count - len(missing), count)
+        for first in range(0, len(missing), chunk_size):
+            chunk = missing[first : first + chunk_size]
+            episodes = {n: Episode(tasks[n % len(tasks)], derive(seed, n), journal.turns[n][:]) for n in chunk}
+            play(environment, _Recorder(player, journal, episodes), list(episodes.values()))
+            for number, episode in episodes.items():
+                values = {**episode.score.metrics, "reward": episode.score.reward}
+                journal.finish(number, {name: float(v) for name, v in values.items()}, _conversations(episode))
+            if not first:
+                _check_names(conditions, journal)
+            progress(count - len(missing) + first + len(chunk), count)
+        return _write(output, [journal.finished[number] for number in range(count)], conditions)
+
+
+class _Recorder(Player):
+    """Writes each of a player's turns to the journal as soon as it is known."""
+
+    def __init__(self, player: Player, journal: Journal, episodes: dict[int, Episode]) -> None:
+        self.player, self.journal = player, journal
+        self.numbers = {id(episode): number for number, episode in episodes.items()}
+
+    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
+        turns: list[Turn | None] = [None] * len(episodes)
+        for place, turn in self._arrivals(environment, episodes):
+            turns[place] = turn
+            # A local model cannot carry on from text alone, and its seed brings the same turns back anyway.
+            if turn and not turn.ids:
+                self.journal.add_turn(self.numbers[id(episodes[place])], turn)
+        return turns
+
+    def _arrivals(self, environment: Environment, episodes: Sequence[Episode]) -> Iterator[tuple[int, Turn | None]]:
+        if isinstance(self.player, EndpointPlayer):
+            return self.player.stream(environment, episodes)
+        return enumerate(self.player.reply(environment, episodes))
+
+    def forget(self) -> None:
+        self.player.forget()
+
+
+def _conversations(episode: Episode) -> list[list[Message]]:
+    """The whole conversation if the player saw all of it; otherwise each turn as the player saw it."""
+    seen = [[*turn.prompt, {"role": "assistant", "content": turn.text}] for turn in episode.turns]
+    return seen[-1:] if all(part == episode.messages[: len(part)] for part in seen) else seen
+
+
+def _check_names(conditions: list[Filter], journal: Journal) -> None:
+    known = sorted({name for record in journal.finished.values() for name in record["values"]})
+    for condition in conditions:
+        require(
+            condition.name in known,
+            f"The filter {condition.text!r} names no metric of the episodes so far. Choose from: {', '.join(known)}.",
+        )
+
+
+def _write(output: Path, records: list[dict[str, Any]], conditions: list[Filter]) -> Collected:
+    rows, kept = [], 0
+    columns: dict[str, list[float]] = {}
+    for number, record in enumerate(records):
+        for name, value in record["values"].items():
+            columns.setdefault(name, []).append(value)
+        if (parts := record["conversations"]) and all(condition(record["values"]) for condition in conditions):
+            kept += 1
+            for turn, messages in enumerate(parts):
+                rows.append({"id": f"{number:05d}" + (f"-{turn}" if len(parts) > 1 else ""), "messages": messages})
+    if not rows:
+        passes = [f"{sum(c(record['values']) for record in records)} pass {c.text}" for c in conditions]
+        require(conditions, "No episode has a reply. Raise the limit on an episode's tokens.")
+        raise UserError(
+            f"The filters keep none of the {len(records)} episodes ({', '.join(passes)}). "
+            "Run again with looser filters: the episodes are saved and will not be played again."
+        )
+    write_jsonl(output, rows)
+    return Collected(len(records), kept, len(rows), {name: sum(v) / len(v) for name, v in sorted(columns.items())})
