@@ -86,6 +86,7 @@ class EnvironmentDataModule(LightningDataModule):
 
     def split_off(self, tasks: list[Task]) -> list[Task]:
         """A seeded tenth of `tasks` (or `dev_size`; at most half) as a dev set. Training then leaves these out."""
+        tasks = self._without(tasks, self._identities(self.test_tasks), "training", "test")
         distinct = list({self.environment.identity(task) or task["id"]: task for task in tasks}.values())
         require(len(distinct) > 1, "One task cannot serve both training and evaluation. Add more, or --data.dev_file.")
         size = self.dev_size or min(GENERATED_SIZE, max(1, len(distinct) // 10))
