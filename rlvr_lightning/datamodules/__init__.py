@@ -2,6 +2,14 @@
 
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.countdown import CountdownDataModule
+from rlvr_lightning.datamodules.gym import ReasoningGymDataModule
+from rlvr_lightning.datamodules.prompt import PromptDataModule
 from rlvr_lightning.datamodules.tictactoe import TicTacToeDataModule
 
-__all__ = ["CountdownDataModule", "EnvironmentDataModule", "TicTacToeDataModule"]
+__all__ = [
+    "CountdownDataModule",
+    "EnvironmentDataModule",
+    "PromptDataModule",
+    "ReasoningGymDataModule",
+    "TicTacToeDataModule",
+]

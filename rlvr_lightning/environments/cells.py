@@ -1,6 +1,17 @@
 """Names and values as they come from a spreadsheet."""
 
+from collections.abc import Collection
+
 
 def column_name(header: str) -> str:
     """` Ground Truth ` becomes `ground_truth`, which a reward function can take as an argument."""
     return "_".join(header.replace("-", " ").lower().split())
+
+
+def find_column(columns: Collection[str], *names: str) -> str | None:
+    """The column with the first of `names`: as written, or else apart from case and spaces."""
+    for name in names:
+        if name in columns:
+            return name
+    plain = {column_name(column): column for column in columns}
+    return next((plain[name] for name in map(column_name, names) if name in plain), None)

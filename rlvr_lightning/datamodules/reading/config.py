@@ -25,7 +25,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
         cause = ", ".join(filter(None, [error.context, error.problem])).rstrip(".")
         if error.context and error.context_mark and mark and error.context_mark.line != mark.line:
             cause += f" (it starts on line {error.context_mark.line + 1})"
-        raise UserError(f"{path}, line {mark.line + 1 if mark else 1}: {cause}.") from error
+        line = mark.line + 1 if mark else 1
+        if re.search("[\t\xa0]", "".join(text.split("\n")[max(0, line - 2) : line])):
+            cause += ". Replace the tabs or no-break spaces here with plain spaces"
+        raise UserError(f"{path}, line {line}: {cause}.") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{path}, line {line}: {brief(error)}. Remove the character.") from error
@@ -88,6 +91,11 @@ class _Loader(yaml.SafeLoader):
             raise _refuse(f"cannot read this value ({brief(error)}). Put it in quotes", node.start_mark) from error
 
 
+def _text(loader: _Loader, node: Any) -> str:
+    """JSON escapes a character beyond 16 bits as two halves, which YAML leaves apart."""
+    return loader.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
+
+
 def _check_keys(node: yaml.MappingNode) -> None:
     lines: dict[str, int] = {}
     for key, _ in node.value:
@@ -112,6 +120,7 @@ _Loader.add_implicit_resolver(
 _Loader.yaml_constructors = {
     tag: build
     for tag, build in yaml.SafeLoader.yaml_constructors.items()
-    if tag is None or tag.removeprefix(_TAG) in ("null", "bool", "float", "str", "seq", "map")
+    if tag is None or tag.removeprefix(_TAG) in ("null", "bool", "float", "seq", "map")
 }
+_Loader.add_constructor(_TAG + "str", _text)
 _Loader.add_constructor(_TAG + "int", lambda loader, node: int(loader.construct_scalar(node)))

@@ -29,7 +29,9 @@ def read_text(path: str | Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    require("\0" not in text, f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: there is a zero byte. Remove it, or save the file as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

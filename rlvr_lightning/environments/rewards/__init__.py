@@ -1,0 +1,1 @@
+"""Reward functions: finding them by name, calling them, and the ready-made ones."""
