@@ -91,6 +91,10 @@ class _Loader(yaml.SafeLoader):
             raise _refuse(f"cannot read this value ({brief(error)}). Put it in quotes", node.start_mark) from error
 
 
+def _decimal(loader: _Loader, node: Any) -> int:
+    return int(loader.construct_scalar(node))
+
+
 def _text(loader: _Loader, node: Any) -> str:
     """JSON escapes a character beyond 16 bits as two halves, which YAML leaves apart."""
     return loader.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
@@ -123,4 +127,4 @@ _Loader.yaml_constructors = {
     if tag is None or tag.removeprefix(_TAG) in ("null", "bool", "float", "seq", "map")
 }
 _Loader.add_constructor(_TAG + "str", _text)
-_Loader.add_constructor(_TAG + "int", lambda loader, node: int(loader.construct_scalar(node)))
+_Loader.add_constructor(_TAG + "int", _decimal)
