@@ -198,6 +198,9 @@ def test_parsing_imports_no_reward(tmp_path, monkeypatch):
     flags = ["--data.rewards=[number, {function: my_rewards.f, weight: 2}]", "--data.true_score=f", "--data.seed=3"]
     config = parser.parse_args(["--data=PromptDataModule", *flags, "--data.train_file=a.csv"])
     assert foreign_code(config.data.init_args.as_dict()) == ["my_rewards.f"]
+    nested = "{function: number, args: {column: {class_path: my_rewards.f}}}"
+    parser.parse_args(["--data=PromptDataModule", f"--data.rewards=[{nested}]"])
+    parser.parse_args(["--data=ReasoningGymDataModule", f"--data.tasks=[{nested}]"])
     assert "my_rewards" not in sys.modules
     data = parser.instantiate(config).data
     assert (data.seed, data.environment.objective, data.environment.rewards[1].weight) == (3, "reward/f", 2)

@@ -5,13 +5,20 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Task
 from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts
 from rlvr_lightning.errors import UserError, brief, import_extra, require
+
+if TYPE_CHECKING:
+    RewardEntry = Any
+    Dataset = Any
+else:  # what the command line's parser sees: under Callable or Any it would import what a config names
+    RewardEntry = str | dict
+    Dataset = str
 
 
 class PromptDataModule(EnvironmentDataModule):
@@ -32,16 +39,15 @@ class PromptDataModule(EnvironmentDataModule):
         dev_split: The dataset's split that picks `best.ckpt`. Without it or `dev_file`, one is split off.
     """
 
-    # `rewards` is not typed as callables, because the command line's parser would then import them.
     def __init__(
         self,
-        rewards: list[Any],
+        rewards: list[RewardEntry],
         true_score: str | None = None,
         system_prompt: str | None = None,
         prompt_column: str | None = None,
         conversational: bool = False,
         time_limit: float | None = TIME_LIMIT,
-        dataset: Any = None,
+        dataset: Dataset | None = None,
         dataset_config: str | None = None,
         train_split: str = "train",
         dev_split: str | None = None,
