@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
@@ -29,7 +30,7 @@ class EnvironmentDataModule(LightningDataModule):
         dev_file: Tasks that choose `best.ckpt`. Without it, the environment generates them.
         test_file: Tasks kept out of training and of model selection, for the `test` command.
         dev_size: A cap on the dev set, taken as a seeded sample. A generated set has 200 tasks by default.
-        seed: Of the training tasks, their order and the sampling.
+        seed: Of the training tasks, their order and the sampling. By default that of `seed_everything`, or 0.
         dev_seed: Of the dev set. It stands apart so that runs with other seeds are scored on the same tasks.
     """
 
@@ -41,7 +42,7 @@ class EnvironmentDataModule(LightningDataModule):
         dev_file: str | None = None,
         test_file: str | None = None,
         dev_size: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         dev_seed: int = 0,
     ) -> None:
         super().__init__()
@@ -51,17 +52,21 @@ class EnvironmentDataModule(LightningDataModule):
         self.environment = environment
         self.tasks_per_step = tasks_per_step
         self.train_file, self.dev_file, self.test_file = train_file, dev_file, test_file
-        self.dev_size, self.seed, self.dev_seed = dev_size, seed, dev_seed
+        self.dev_size, self.dev_seed = dev_size, dev_seed
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._order: tuple[int, list[int]] = (-1, [])
 
     # Where tasks come from. Subclasses override these.
 
-    def read_tasks(self, path: str) -> list[Task]:
+    def identity(self, task: Task) -> Hashable:
+        return self.environment.identity(task)
+
+    def read_tasks(self, path: str, parser: Environment | None = None) -> list[Task]:
         """A file's tasks, with distinct ids."""
         tasks: dict[str, Task] = {}
         for where, row in read_rows(path):
             try:
-                task = self.environment.parse_task(row)
+                task = (parser or self.environment).parse_task(row)
             except KeyError as error:
                 raise UserError(f"{where}: the row has no {error}. Add that field.") from error
             except (TypeError, ValueError) as error:
@@ -87,7 +92,7 @@ class EnvironmentDataModule(LightningDataModule):
     def split_off(self, tasks: list[Task]) -> list[Task]:
         """A seeded tenth of `tasks` (or `dev_size`; at most half) as a dev set. Training then leaves these out."""
         tasks = self._without(tasks, self._identities(self.test_tasks), "training", "test")
-        distinct = list({self.environment.identity(task) or task["id"]: task for task in tasks}.values())
+        distinct = list({self.identity(task) or task["id"]: task for task in tasks}.values())
         require(len(distinct) > 1, "One task cannot serve both training and evaluation. Add more, or --data.dev_file.")
         size = self.dev_size or min(GENERATED_SIZE, max(1, len(distinct) // 10))
         return self._sample(distinct, min(size, len(distinct) // 2))
@@ -141,16 +146,16 @@ class EnvironmentDataModule(LightningDataModule):
         both = test | self._identities(self._whole_dev)
         if self._given_train is None:
             trial = self.environment.make_tasks(seeded("trial"), 100, "train")
-            if sum(self.environment.identity(task) in both for task in trial) > 90:
+            if sum(self.identity(task) in both for task in trial) > 90:
                 log.warning("The dev set holds nearly all of this environment's tasks, so training will use them too.")
                 return test
         return both
 
     def _identities(self, tasks: list[Task]) -> set[Hashable]:
-        return set(map(self.environment.identity, tasks)) - {None}
+        return set(map(self.identity, tasks)) - {None}
 
     def _without(self, tasks: list[Task], taken: set[Hashable], name: str, other: str) -> list[Task]:
-        kept = [task for task in tasks if self.environment.identity(task) not in taken] if taken else tasks
+        kept = [task for task in tasks if self.identity(task) not in taken] if taken else tasks
         require(kept, f"Every {name} task is also in the {other} set. Give files that differ.")
         if len(kept) < len(tasks):
             log.info(f"Left out {len(tasks) - len(kept)} of {len(tasks)} {name} tasks that are in the {other} set.")
@@ -173,7 +178,7 @@ class EnvironmentDataModule(LightningDataModule):
             # A refused task is drawn again for the same place, which keeps a stratified set stratified.
             tasks = self.environment.make_tasks(rng, count, split)
             for place, task in enumerate(tasks):
-                key = self.environment.identity(task)
+                key = self.identity(task)
                 repeated = key is not None and key in seen and attempt < 5  # a small environment has to repeat
                 if place not in found and key not in taken and not repeated:
                     found[place] = {"id": f"{name}-{place:05d}", **task}
@@ -211,6 +216,10 @@ class EnvironmentDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         return {"fingerprints": self._fingerprints, "dev_tasks": json.dumps(self.dev_tasks, default=str)}
+
+    def recall_dev_tasks(self, state_dict: dict[str, Any]) -> None:
+        """Use a checkpoint's copy of the dev set, where the files that it came from are not to be had."""
+        self.dev_tasks = json.loads(state_dict["dev_tasks"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rlvr_lightning.environments import Environment, Episode
+from rlvr_lightning.environments import Environment, Episode, Turn
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.rollout.players import Player
 
@@ -21,10 +21,12 @@ def unroll(environment: Environment, player: Player, episodes: Sequence[Episode]
     try:
         while live:
             for episode, turn in zip(live, player.reply(environment, live), strict=True):
-                if turn is None:
-                    episode.out_of_room = True
-                else:
+                if turn is not None:
                     episode.turns.append(turn)
+                    continue
+                episode.out_of_room = True
+                if not episode.turns:  # scoring can then count on a reply
+                    episode.turns.append(Turn(episode.messages, ""))
             live = [e for e in live if not e.out_of_room and _hear(environment, e, e.replies)]
     finally:
         player.forget()

@@ -1,0 +1,3 @@
+from rlvr_lightning.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,8 @@
+"""Evaluation, files and what a person sees."""
+
+from rlvr_lightning.callbacks.greedy_eval import GreedyEval
+from rlvr_lightning.callbacks.progress import Progress
+from rlvr_lightning.callbacks.run_log import RunLog
+from rlvr_lightning.callbacks.saving import Checkpoints
+
+__all__ = ["Checkpoints", "GreedyEval", "Progress", "RunLog"]

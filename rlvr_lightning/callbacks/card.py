@@ -1,0 +1,99 @@
+"""The model card, written from a checkpoint."""
+
+import json
+import re
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from rlvr_lightning.callbacks.scores import score_rows
+from rlvr_lightning.checkpoints import KEY
+
+USAGE = """\
+from {library} import {loader}
+from transformers import AutoTokenizer
+
+name = {name}
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = {loader}.from_pretrained(name)
+messages = {messages}
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+output = model.generate(
+    **inputs, max_new_tokens={limit}, do_sample=False, repetition_penalty=1.0, eos_token_id={stop_ids}
+)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))"""
+
+
+def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None) -> str:
+    record, step = checkpoint[KEY], checkpoint["global_step"]
+    config, origin, messages = record["config"], record["origin"], record["example"]["messages"]
+    algorithm, task = _word(config["model"]["class_path"].rpartition(".")[2]), _word(record["environment"])
+    front = ModelCardData(
+        library_name="peft" if adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["rlvr-lightning", algorithm.lower(), task.lower()],
+        **origin,
+    )
+    usage = USAGE.format(
+        library="peft" if adapter else "transformers",
+        loader="AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM",
+        name=json.dumps(repo_id) if repo_id else '"."  # this folder',
+        messages=json.dumps(messages, indent=4, ensure_ascii=False),
+        limit=int((config.get("eval") or {}).get("max_new_tokens") or checkpoint["hyper_parameters"]["max_new_tokens"]),
+        stop_ids=[int(token) for token in record["stop_ids"]],
+    )
+    recipe = {part: _without_paths(config[part]) for part in ("seed_everything", "model", "data") if part in config}
+    base = _word(origin.get("base_model") or PurePath(record["base"]).name)
+    sections = [
+        f"---\n{front.to_yaml()}\n---",
+        f"# {task}, trained with {algorithm}",
+        f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} `{base}`, after {step} steps of {algorithm} "
+        f"with rlvr-lightning {_word(record['version'])}.",
+        *_scores(checkpoint["callbacks"].get("GreedyEval", {}).get("history", {}), step),
+        "## Usage",
+        _fenced(usage, "python"),
+        "## Prompt",
+        _fenced("\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages), "text"),
+        "## Recipe",
+        _fenced(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).strip(), "yaml"),
+        "## Limits",
+        "- It was trained and scored on this one task, with this prompt. Its other abilities may have suffered.\n"
+        "- The dev set can also be what chose this checkpoint, so its scores may flatter. They come from one run.\n"
+        "- The base model's licence and limits apply.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _scores(history: dict[int, dict[str, float]], step: int) -> list[str]:
+    if not history:
+        return []
+    steps = sorted({min(history), max(history)})
+    rows = [["Metric", *(f"Step {each}" for each in steps)], ["---"] * (len(steps) + 1)]
+    rows += [[f"`{_word(name)}`", *cells] for name, *cells in score_rows([history[each] for each in steps])]
+    stale = "" if step in history else f" These weights, from step {step}, were not themselves scored."
+    return [
+        "## Scores",
+        f"Greedy replies to {int(history[steps[0]]['count'])} dev tasks, with 95% intervals.{stale}",
+        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+    ]
+
+
+def _word(text: str) -> str:
+    """A name with nothing in it that Markdown or HTML would act on."""
+    return re.sub(r"[^\w./@+-]", "_", str(text))
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _without_paths(value: Any) -> Any:
+    """Settings as the world may see them: no unset ones, and files by their names alone."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value

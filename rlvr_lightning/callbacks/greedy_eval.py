@@ -1,0 +1,120 @@
+"""Evaluation on the dev set, and the choice of the best step."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from rlvr_lightning.callbacks.folder import evaluation_folder, run_folder
+from rlvr_lightning.callbacks.progress import Progress
+from rlvr_lightning.callbacks.saving import Checkpoints
+from rlvr_lightning.environments import Episode, Task
+from rlvr_lightning.errors import require
+from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.rollout.evaluation import CHUNK, Evaluation, evaluate
+from rlvr_lightning.rollout.metrics import HIGH, LOW, pass_at_k
+from rlvr_lightning.seeds import derive
+
+DEFAULT_INTERVAL = 50
+
+
+class GreedyEval(Callback):
+    """Scores greedy replies before training, every `trainer.val_check_interval` steps (50 if unset) and at the end.
+
+    It picks the step for `best.ckpt`, and adds a `Checkpoints` callback to a trainer that has none.
+
+    Args:
+        max_new_tokens: The limit on a reply here. By default, that of training.
+        samples: Also sample this many episodes of each task, for pass@k.
+        temperature: Of those samples.
+    """
+
+    def __init__(self, max_new_tokens: int | None = None, samples: int = 0, temperature: float = 1.0) -> None:
+        require(max_new_tokens is None or max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")
+        require(samples >= 0 and temperature > 0, "--eval.samples must be 0 or more, and --eval.temperature above 0.")
+        self.max_new_tokens, self.samples, self.temperature = max_new_tokens, samples, temperature
+        self.history: dict[int, dict[str, float]] = {}  # metrics by step
+        self.best_step: int | None = None
+        self.objective = "reward"
+        self.latest: dict[str, float] = {}
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        callbacks: list[Callback] = vars(trainer)["callbacks"]
+        if stage == "fit" and not any(isinstance(callback, Checkpoints) for callback in callbacks):
+            callbacks.append(Checkpoints())
+        self._saver = next((callback for callback in callbacks if isinstance(callback, Checkpoints)), None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self.history:
+            self._during_fit(trainer, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        interval = trainer.val_check_interval if isinstance(trainer.val_check_interval, int) else DEFAULT_INTERVAL
+        if trainer.global_step % interval == 0 or trainer.global_step == trainer.max_steps:
+            self._during_fit(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step not in self.history and not (self._saver and self._saver.signal):
+            self._during_fit(trainer, pl_module)  # stopped early, by max_time for one
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self._alone(trainer, pl_module, pl_module.data.dev_tasks, "dev")
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._alone(trainer, pl_module, pl_module.data.test_tasks, "test")
+
+    def _during_fit(self, trainer: Trainer, module: ModelModule) -> None:
+        result, step = self._evaluate(trainer, module, module.data.dev_tasks, "dev"), trainer.global_step
+        self.history[step] = result.metrics
+        objective = module.data.environment.objective
+        self.objective = objective if objective in result.metrics else "reward"
+        if self.best_step is None or self._rank(step) > self._rank(self.best_step):
+            self.best_step = step
+        if trainer.is_global_zero:
+            result.write(evaluation_folder(run_folder(trainer), step))
+            if self.best_step == step:
+                result.write(run_folder(trainer))
+        if self._saver:
+            self._saver.request(best=self.best_step == step)
+
+    def _rank(self, step: int) -> tuple[float, float, int]:
+        metrics = self.history[step]
+        return round(metrics.get(self.objective, 0.0), 10), round(metrics["reward"], 10), step
+
+    def _alone(self, trainer: Trainer, module: ModelModule, tasks: list[Task], split: str) -> None:
+        result = self._evaluate(trainer, module, tasks, split)
+        # What trainer.validate and trainer.test return.
+        module.log_dict({f"{split}/{name}": float(value) for name, value in result.metrics.items()}, logger=False)
+        if trainer.is_global_zero:
+            folder = run_folder(trainer)
+            result.write(folder / split if self.history and (folder / "evaluations").is_dir() else folder)
+
+    def _evaluate(self, trainer: Trainer, module: ModelModule, tasks: list[Task], split: str) -> Evaluation:
+        environment, bar = module.data.environment, trainer.progress_bar_callback
+        play = partial(module.play, environment, max_new_tokens=self.max_new_tokens)
+        show = bar.on_evaluation if isinstance(bar, Progress) else lambda done, total: None
+        with trainer.precision_plugin.forward_context():
+            result = evaluate(environment, partial(play, temperature=0.0), tasks, show, CHUNK * trainer.world_size)
+            if self.samples:
+                episodes = [Episode(task, derive("pass", task["id"], i)) for task in tasks for i in range(self.samples)]
+                episodes = play(episodes, temperature=self.temperature)
+                result.metrics |= pass_at_k(
+                    [episodes[i : i + self.samples] for i in range(0, len(episodes), self.samples)]
+                )
+        self.latest = result.metrics
+        logged = {f"{split}/{name}": float(x) for name, x in self.latest.items() if not name.startswith((LOW, HIGH))}
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in logged.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(logged, step=trainer.global_step)
+        if isinstance(bar, Progress) and trainer.state.fn == "fit":
+            bar.on_evaluated(trainer.global_step, self.latest, environment.objective)
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, "best_step": self.best_step, "objective": self.objective}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.history, self.best_step = dict(state_dict["history"]), state_dict["best_step"]
+        self.objective = state_dict["objective"]

@@ -1,0 +1,83 @@
+"""metrics.jsonl and episodes.jsonl, and sample episodes for the loggers."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+
+from rlvr_lightning.callbacks.folder import run_folder
+from rlvr_lightning.errors import require
+from rlvr_lightning.files import json_line, replacing
+from rlvr_lightning.rollout.evaluation import prediction
+
+METRICS, EPISODES = "metrics.jsonl", "episodes.jsonl"
+SAMPLES_EVERY, SAMPLES = 10, 4
+
+
+class RunLog(Callback):
+    """Writes each step's metrics, and some of its groups, a line for each episode.
+
+    Args:
+        groups: Groups to keep of a step.
+        every_n_steps: Keep groups of the first step, and of every step that is a multiple of this.
+    """
+
+    def __init__(self, groups: int = 2, every_n_steps: int = 1) -> None:
+        require(
+            groups >= 0 and every_n_steps >= 1, "--log.groups must be 0 or more, and --log.every_n_steps 1 or more."
+        )
+        self.groups, self.every_n_steps = groups, every_n_steps
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            for name in METRICS, EPISODES:
+                _rewind(run_folder(trainer) / name, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if not trainer.is_global_zero:
+            return
+        step, folder = trainer.global_step, run_folder(trainer)
+        _append(folder / METRICS, [{"step": step, **outputs["metrics"]}])
+        if "groups" not in outputs or (step % self.every_n_steps and step > 1):
+            return
+        groups = outputs["groups"]
+        # A moving window: the first groups of a stratified batch would always be the same kind.
+        places = sorted({(step * self.groups + i) % len(groups) for i in range(min(self.groups, len(groups)))})
+        rows = [
+            {"step": step, "group": place, "sample": sample, "advantage": advantage, **prediction(episode)}
+            for place in places
+            for sample, (episode, advantage) in enumerate(zip(groups[place], outputs["advantages"][place], strict=True))
+        ]
+        _append(folder / EPISODES, rows)
+        if rows and (step == 1 or step % SAMPLES_EVERY == 0):
+            _show(trainer, rows[:SAMPLES])
+
+
+def _append(path: Path, rows: list[dict[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(map(json_line, rows)))
+
+
+def _rewind(path: Path, step: int) -> None:
+    """Drop what a killed run wrote after its checkpoint, a torn line included: those steps will come again."""
+    path.touch()
+    with replacing(path) as draft, path.open(encoding="utf-8") as old, draft.open("w", encoding="utf-8") as new:
+        new.writelines(line for line in old if line.endswith("\n") and json.loads(line)["step"] <= step)
+
+
+def _show(trainer: Trainer, rows: list[dict[str, Any]]) -> None:
+    texts = ["\n".join(f"[{message['role']}] {message['content']}" for message in row["messages"]) for row in rows]
+    for logger in trainer.loggers:
+        if isinstance(logger, TensorBoardLogger):
+            # Indented, so that Markdown shows a reply as it is.
+            blocks = [f"{row['id']}: reward {row['reward']:.3f}\n{text}" for row, text in zip(rows, texts, strict=True)]
+            shown = textwrap.indent("\n\n".join(blocks), "    ")
+            logger.experiment.add_text("train/episodes", shown, trainer.global_step)
+        elif isinstance(logger, WandbLogger):
+            data = [[row["id"], row["reward"], row["advantage"], text] for row, text in zip(rows, texts, strict=True)]
+            logger.log_table(
+                "train/episodes", ["task", "reward", "advantage", "episode"], data, step=trainer.global_step
+            )

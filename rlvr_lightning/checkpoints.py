@@ -1,0 +1,51 @@
+"""The checkpoint file: Lightning's own dict, with one more entry that lets it stand alone."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.files import replacing
+
+KEY = "rlvr_lightning"
+FORMAT = 1
+
+
+def read_checkpoint(path: str | Path, mmap: bool = True) -> dict[str, Any]:
+    """Load tensors and plain data, never objects. With `mmap`, tensors stay on disk until they are used."""
+    require(Path(path).is_file(), f"There is no checkpoint {path}. Give the path of a run's best.ckpt or last.ckpt.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+        raise UserError(
+            f"Cannot read {path}: it is truncated, damaged, or holds more than tensors and plain data. "
+            "Copy it again, or use the run's other checkpoint."
+        ) from error
+    record = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise UserError(f"{path} was not written by rlvr-lightning. For a model, use --model.model_name_or_path.")
+    require(
+        record["format"] <= FORMAT,
+        f"{path} has checkpoint format {record['format']}, from rlvr-lightning {record.get('version')}. "
+        f"This version reads up to format {FORMAT}: upgrade rlvr-lightning.",
+    )
+    return checkpoint
+
+
+class CheckpointFiles(TorchCheckpointIO):
+    """Lightning's own builds the whole file in memory first, and its move into place can cross file systems."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        try:
+            with replacing(path) as draft, draft.open("wb") as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+            raise UserError(
+                f"Cannot write {path}: {brief(error.__context__ or error)}. The earlier checkpoints are intact. "
+                "Free some disk space, then resume with --ckpt_path."
+            ) from error
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return read_checkpoint(path, mmap=False)  # a resumed run replaces the file

@@ -1,0 +1,101 @@
+"""The `rlvr-lightning` command. Nothing heavy is imported until a command needs it."""
+
+import errno
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from rlvr_lightning import __version__
+from rlvr_lightning.configs import shipped
+from rlvr_lightning.errors import UserError, log, printable
+
+COMMANDS = {
+    "fit": "Train a model, or resume a run from --ckpt_path.",
+    "validate": "Score a checkpoint, an untrained model or another player on the dev set.",
+    "test": "The same, on --data.test_file.",
+    "score": "Score a file of predictions. It loads no model.",
+    "check": "Try a config in seconds, before a long run.",
+    "collect": "Play episodes with any player, and save them as conversations for SFT.",
+    "pipeline": "Run a file's stages in order, and carry on where it left off.",
+    "init-model": "Write a tiny untrained model for an environment.",
+    "export": "Turn a checkpoint into a Hugging Face model, an adapter or a Space.",
+    "play": "Try a model on a page in your browser.",
+    "report": "Write one HTML file about one run or several.",
+}
+OUT_OF_MEMORY = (
+    "Out of memory. Lower --model.micro_batch_tokens (the update) or --model.sample_batch_size (sampling), "
+    "or set --model.activation_checkpointing true or --model.lora_rank 8."
+)
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())
+    return (
+        "usage: rlvr-lightning COMMAND [options]\n\n"
+        "Reinforcement learning with verifiable rewards for language models.\n\n"
+        f"commands:\n{commands}\n\nshipped configs:\n  " + "\n  ".join(shipped()) + "\n\n"
+        "Start with:  rlvr-lightning fit --config quickstart.yaml\n"
+        "A command's options:  rlvr-lightning COMMAND --help"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"rlvr-lightning {__version__}" if name == "--version" else usage())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"There is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+        _quiet()
+        command = importlib.import_module(f"rlvr_lightning.commands.{name.replace('-', '_')}")
+        for library in "lightning", "lightning.pytorch", "lightning.fabric":  # they set their own level on import
+            logging.getLogger(library).setLevel(logging.INFO if os.environ.get("RLVR_DEBUG") else logging.ERROR)
+        return command.main(arguments) or 0
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if (message := _explain(error)) is None or os.environ.get("RLVR_DEBUG"):
+            raise
+        print(f"error: {printable(message)}", file=sys.stderr)
+        return 2
+
+
+def _explain(error: BaseException) -> str | None:
+    """What to tell the user, if the error is theirs to fix."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory")):
+        return OUT_OF_MEMORY
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "The disk is full. Free some space, then run the command again (fit: with --ckpt_path)."
+    if isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError):
+        return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
+    if type(error).__name__ == "MisconfigurationException":
+        return str(error)
+    return _explain(error.__cause__) if error.__cause__ else None
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        rank_zero = sys.modules.get("lightning.fabric.utilities.rank_zero")
+        if rank_zero is None or rank_zero.rank_zero_only.rank == 0:  # every rank has the same to say
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def _quiet() -> None:
+    """Show our notices and not the libraries'. RLVR_DEBUG=1 shows theirs too, and tracebacks."""
+    if not log.handlers:
+        log.addHandler(_Notices())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    if not os.environ.get("RLVR_DEBUG"):
+        warnings.simplefilter("ignore")
+        for name in "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY":
+            os.environ.setdefault(name, "error")
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)

@@ -1,0 +1,1 @@
+"""One file for each command. Each has `main(argv)`, which returns an exit code or None."""

@@ -1,0 +1,55 @@
+"""rlvr-lightning fit"""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from rlvr_lightning.callbacks import Checkpoints, GreedyEval
+from rlvr_lightning.callbacks.folder import BEST, LAST, MODEL
+from rlvr_lightning.callbacks.scores import print_scores
+from rlvr_lightning.commands.running import running, write_config
+from rlvr_lightning.commands.settings import Settings
+
+
+class Announce(Callback):
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings, self.folder = settings, folder
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            write_config(self.settings, self.folder)  # a resumed run's, now that its changes have been accepted
+            devices = f"{trainer.world_size} x {pl_module.device.type}"
+            path = "token tree" if pl_module.policy.on_tree else "plain path"
+            print(
+                f"{type(pl_module).__name__} on {devices}, {trainer.precision}, {path}. Run folder: {self.folder}",
+                flush=True,
+            )
+
+
+def main(argv: list[str]) -> int:
+    settings = Settings("fit", argv)
+    module, data = settings.module, settings.data
+    data.setup("fit")
+    if settings.checkpoint and (state := settings.checkpoint.get(type(data).__qualname__)):
+        data.load_state_dict(state)  # a changed file is found before the model loads
+    with running(settings) as (trainer, folder):
+        callbacks = vars(trainer)["callbacks"]
+        callbacks.insert(0, Announce(settings, folder))
+        trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path)
+    if not trainer.is_global_zero:
+        return 0
+    scores, saver = (next(c for c in callbacks if isinstance(c, kind)) for kind in (GreedyEval, Checkpoints))
+    trust = " --trust_checkpoint" if settings.needs_trust else ""
+    if saver.signal:
+        print(f"\nSaved step {trainer.global_step}. To resume:")
+        print(f"  rlvr-lightning fit --ckpt_path {shlex.quote(str(folder / LAST))}{trust}")
+        return 128 + saver.signal
+    first, best, last = min(scores.history), scores.best_step, max(scores.history)
+    columns = {"before": first, f"best (step {best})": best} | ({} if last == best else {f"last (step {last})": last})
+    print()
+    print_scores({title: scores.history[step] for title, step in columns.items()})
+    print(f"\nThe best weights are in {folder / MODEL}. Next:")
+    print(f"  rlvr-lightning validate --ckpt_path {shlex.quote(str(folder / BEST))}{trust}")
+    return 0

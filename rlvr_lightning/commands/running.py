@@ -1,0 +1,68 @@
+"""A Trainer with a run folder of its own, for fit, validate and test."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from rlvr_lightning.callbacks import Progress
+from rlvr_lightning.callbacks.folder import CONFIG, new_folder, resumed_folder, set_run_folder
+from rlvr_lightning.commands.settings import CALLBACKS, Settings
+from rlvr_lightning.errors import UserError, brief
+from rlvr_lightning.files import write_text
+from rlvr_lightning.modules import FullySharded
+
+
+@contextmanager
+def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
+    """A new folder is removed again if the run fails before it has a result."""
+    fitting, root = settings.command == "fit", settings.config.trainer.default_root_dir
+    resumed = resumed_folder(settings.ckpt_path) if fitting else None
+    options = settings.build("trainer").as_dict()
+    is_new = resumed is None and rank_zero_only.rank == 0
+    folder = new_folder(root, settings.name if fitting else settings.command) if is_new else resumed or Path(root)
+    try:
+        trainer = _trainer(settings, options, folder)
+        set_run_folder(trainer, folder)
+        if is_new:
+            write_config(settings, folder)
+        yield trainer, folder
+    except Exception:
+        if is_new and not any(folder.glob("*.ckpt")) and not any(folder.rglob("*.json*")):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def write_config(settings: Settings, folder: Path) -> None:
+    write_text(folder / CONFIG, yaml.safe_dump(settings.resolved, sort_keys=False, allow_unicode=True))
+
+
+def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Trainer:
+    fitting = settings.command == "fit"
+    given = options["callbacks"] or []
+    callbacks = list(given) if isinstance(given, list) else [given]
+    for key in CALLBACKS if fitting else ["eval"]:
+        if not any(isinstance(callback, CALLBACKS[key]) for callback in callbacks):
+            callbacks.append(settings.build(key))
+    if options["enable_progress_bar"] is not False:
+        callbacks.insert(0, Progress())
+    if options["logger"] in (None, True):
+        # On resume, TensorBoard hides what a killed run logged after its checkpoint.
+        purge = settings.checkpoint["global_step"] + 1 if settings.checkpoint else None
+        options["logger"] = fitting and TensorBoardLogger(folder, "", "", default_hp_metric=False, purge_step=purge)
+    if options["strategy"] in ("fsdp", "fsdp2"):
+        options["strategy"] = FullySharded()
+    if options["accelerator"] == "auto" and not torch.cuda.is_available():
+        options["accelerator"] = "cpu"  # not Apple's GPU, which the engine has never run on
+    fixed = {"inference_mode": False, "enable_model_summary": False, "enable_autolog_hparams": False}
+    try:
+        return Trainer(**options | fixed | {"callbacks": callbacks, "precision": settings.precision})
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The trainer's settings are wrong: {brief(error)}") from error

@@ -1,0 +1,38 @@
+"""rlvr-lightning validate"""
+
+from pathlib import Path
+
+from rlvr_lightning.callbacks import GreedyEval
+from rlvr_lightning.callbacks.scores import print_scores
+from rlvr_lightning.checkpoints import KEY
+from rlvr_lightning.commands.running import running
+from rlvr_lightning.commands.settings import Settings
+from rlvr_lightning.errors import log
+
+
+def main(argv: list[str], command: str = "validate") -> None:
+    settings = Settings(command, argv)
+    module = settings.module
+    prepare_data(settings)
+    with running(settings) as (trainer, folder):
+        getattr(trainer, command)(module, datamodule=settings.data, ckpt_path=settings.ckpt_path, verbose=False)
+    if trainer.is_global_zero:
+        scores = next(callback for callback in vars(trainer)["callbacks"] if isinstance(callback, GreedyEval))
+        print_scores({"test" if command == "test" else "dev": scores.latest})
+        print(f"\nWrote predictions.jsonl and metrics.json in {folder}")
+
+
+def prepare_data(settings: Settings) -> None:
+    """Read the tasks. Where the files of the checkpoint's run are not on this machine, its own dev set serves."""
+    data, checkpoint = settings.data, settings.checkpoint
+    if checkpoint and settings.command != "test":
+        stored = checkpoint[KEY]["config"]["data"].get("init_args", {})
+        files = {key: getattr(data, key) for key in ("train_file", "dev_file", "test_file")}
+        gone = [key for key, path in files.items() if path and path == stored.get(key) and not Path(path).exists()]
+        state = checkpoint.get(type(data).__qualname__)
+        if gone and state and files["dev_file"] == stored.get("dev_file"):
+            log.info(f"{files[gone[0]]} is not here, so the dev set is the checkpoint's own copy.")
+            data.recall_dev_tasks(state)
+        elif "test_file" in gone:
+            data.test_file = None
+    data.setup(settings.command)

@@ -1,0 +1,19 @@
+"""The shipped configs, found by name from any folder."""
+
+from pathlib import Path
+
+from rlvr_lightning.errors import UserError
+
+FOLDER = Path(__file__).parent
+
+
+def shipped() -> list[str]:
+    return sorted(path.name for path in FOLDER.glob("*.yaml"))
+
+
+def find_config(name: str) -> Path:
+    """A file at that path, or else the shipped config of that name."""
+    for path in Path(name), FOLDER / name, FOLDER / f"{name}.yaml":
+        if path.is_file():
+            return path
+    raise UserError(f"There is no config {name}. Give a path, or one of: {', '.join(shipped())}.")

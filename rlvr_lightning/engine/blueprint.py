@@ -1,0 +1,92 @@
+"""All of a model but its trained weights, so that a checkpoint can rebuild it on another machine."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.initialization import no_init_weights
+
+from rlvr_lightning.engine.loading import load_tokenizer
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.sharding import like
+from rlvr_lightning.errors import require
+
+Blueprint = dict[str, Tensor]
+"""File names and their bytes: the model's config, the tokenizer, and the adapter's config if there is one."""
+
+ADAPTER = "adapter_config.json"
+
+
+def draw(policy: Policy, tokenizer: Any) -> Blueprint:
+    with tempfile.TemporaryDirectory() as name:
+        folder, network = Path(name), policy.network
+        tokenizer.save_pretrained(folder)
+        config = json.loads(network.config.to_json_string())
+        config.pop("quantization_config", None)
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "generation_config.json").write_text(network.generation_config.to_json_string())
+        if policy.model is not network:
+            policy.model.peft_config["default"].save_pretrained(name)
+        files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.suffix != ".py"]
+        return {file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8) for file in files}
+
+
+@contextmanager
+def _folder(blueprint: Blueprint) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in blueprint.items():
+            require(Path(name).name == name and not name.endswith(".py"), f"The checkpoint has a stray file, {name!r}.")
+            (Path(folder) / name).write_bytes(data.numpy().tobytes())
+        yield folder
+
+
+def tokenizer_of(blueprint: Blueprint) -> Any:
+    with _folder(blueprint) as folder:
+        return load_tokenizer(folder)
+
+
+def empty_model(blueprint: Blueprint) -> Any:
+    """The architecture, with weights yet to be loaded."""
+    with _folder(blueprint) as folder, no_init_weights():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # Naming the attention keeps the config from naming a kernel to download.
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False, attn_implementation=None
+        )
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    model.tie_weights()
+    return model
+
+
+def empty_adapter(blueprint: Blueprint, base: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    with _folder(blueprint) as folder:
+        config = LoraConfig.from_pretrained(folder)
+    config.inference_mode, config.megatron_config = False, None  # the latter imports a module by name
+    config.base_model_name_or_path = None
+    return get_peft_model(base, config)
+
+
+def trained(module: nn.Module) -> dict[str, nn.Parameter]:
+    """What a checkpoint holds: with LoRA, the adapter alone."""
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+@torch.no_grad()
+def load_trained(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    parameters = trained(module)
+    odd = parameters.keys() ^ weights.keys() or [n for n, p in parameters.items() if p.shape != weights[n].shape]
+    require(
+        not odd,
+        f"The checkpoint's weights do not fit the model ({len(odd)} differ, such as {min(odd, default='')}). "
+        "Use the base model and LoRA settings that it was trained with.",
+    )
+    for name, parameter in parameters.items():
+        parameter.copy_(like(parameter, weights[name]))

@@ -1,0 +1,118 @@
+"""Models, tokenizers and adapters, from the Hub or a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard, hf_hub_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from rlvr_lightning.errors import UserError, brief, require
+
+
+def native_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+@contextmanager
+def loading(name: str, flag: str = "--model.model_name_or_path") -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the Hub client, safetensors and transformers each have their own
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{name} runs its own code. If you trust it, set --model.trust_remote_code true."
+            ) from error
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise
+        raise UserError(f"Cannot load {name!r}: {brief(error)}\nSet {flag} to a Hub id or a folder.") from error
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    with loading(name):
+        require(
+            not name.startswith(("/", ".")) or Path(name).is_dir(),
+            f"There is no model folder {name}. Check --model.model_name_or_path.",
+        )
+        AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)  # its errors are the clearer ones
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def load_model(
+    name: str,
+    dtype: torch.dtype = torch.float32,
+    quantization: str | None = None,
+    device: torch.device | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    options: dict[str, Any] = {}
+    if quantization:
+        require(
+            find_spec("bitsandbytes"), "Quantization needs bitsandbytes. Install it, or unset --model.quantization."
+        )
+        options["device_map"] = {"": device or "cpu"}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=quantization == "nf4",
+            load_in_8bit=quantization == "int8",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_threshold=0.0,  # outlier columns would make a token's result depend on its batch
+        )
+    with loading(name):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # it repacks the weights in eval mode, and gradients go wrong
+    return model
+
+
+def add_lora(model: Any, rank: int, alpha: float, targets: list[str] | None) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    head = model.get_output_embeddings()
+    layers = [
+        n
+        for n, m in model.named_modules()
+        if m is not head and (isinstance(m, torch.nn.Linear) or type(m).__name__ == "Conv1D")
+    ]
+    for target in targets or ():
+        require(
+            any(name == target or name.endswith(f".{target}") for name in layers),
+            f"The LoRA target {target!r} matches no linear layer. Leave --model.lora_targets unset for all of them, or "
+            f"choose from: {', '.join(sorted({name.rpartition('.')[2] for name in layers}))}.",
+        )
+    transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=targets or "all-linear",
+        fan_in_fan_out=transposed,
+    )
+    return get_peft_model(model, config)
+
+
+def load_adapter(model: Any, name: str) -> Any:
+    from peft import PeftModel
+
+    with loading(name, "--model.adapter"):
+        return PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+
+
+def origin(name: str) -> dict[str, Any]:
+    """The Hub model that `name` is or descends from, and its licence, as far as the cards tell."""
+    local = Path(name).is_dir()
+    try:
+        data = ModelCard.load(Path(name, "README.md") if local else hf_hub_download(name, "README.md")).data.to_dict()
+    except Exception:  # no card, no network or bad front matter: none is a reason to stop
+        data = {}
+    facts = {key: data[key] for key in ("license", "license_name", "license_link") if isinstance(data.get(key), str)}
+    base = data.get("base_model") if local else name
+    return facts | ({"base_model": base} if isinstance(base, str) and not Path(base).exists() else {})

@@ -1,0 +1,88 @@
+"""A causal language model that samples and scores on the token tree, where a probe shows that it can."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from rlvr_lightning.engine import walk
+from rlvr_lightning.engine.sampling import PlainSampler, Request, Sampler
+from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs, tree_log_probs
+from rlvr_lightning.engine.tree_sampler import TreeSampler
+from rlvr_lightning.errors import brief, log
+
+
+class Policy(nn.Module):
+    """Wraps a transformers model, or a peft model around one."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.on_tree = False
+        self.eval()
+
+    @property
+    def network(self) -> Any:
+        """The transformers model, with any adapters in its layers."""
+        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    def train(self, mode: bool = True) -> Self:
+        # Dropout would make the update's probabilities differ from those that were sampled from.
+        return super().train(False)
+
+    def forward(
+        self, traces: Sequence[Trace], temperature: float = 1.0, entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and entropies (0 unless asked for) of all reply tokens, in order: [tokens] each."""
+        with _fresh_casts():
+            return (tree_log_probs if self.on_tree else plain_log_probs)(self.network, traces, temperature, entropy)
+
+    @contextmanager
+    def sampler(self, stop_ids: Collection[int], temperature: float, max_rows: int, keep: bool) -> Iterator[Sampler]:
+        with _fresh_casts():
+            if self.on_tree:
+                yield TreeSampler(self.network, stop_ids, temperature, max_rows, keep)
+            else:
+                yield PlainSampler(self.network, stop_ids, temperature, max_rows)
+
+    def use_tree(self) -> None:
+        """Switch to the tree if it gives what the plain path gives on a small probe. Otherwise say why not."""
+        try:
+            walk.prepare(self.network)
+            self._probe()
+            self.on_tree = True
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # an unknown architecture can fail in any way
+            name = type(self.network).__name__
+            log.warning(f"{name} takes the slower, plain path, since the token tree does not fit it: {brief(error)}")
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        model = self.network
+        head = model.get_output_embeddings()
+        if type(head) is not nn.Linear:
+            raise walk.Unsupported("its output head is not a plain linear layer")
+        ids = tuple((7 * i + 11) % head.out_features for i in range(12))
+        requests = [Request(context, 3, seed) for seed, context in enumerate([ids[:6], ids[:6], ids[:3] + ids[7:]])]
+        samples = TreeSampler(model, (), 1.0, len(requests), keep=False).sample(requests)
+        traces = [[Span(request.context, tuple(s.ids))] for request, s in zip(requests, samples, strict=True)]
+        plain, tree = (path(model, traces, 1.0, False)[0] for path in (plain_log_probs, tree_log_probs))
+        sampled = plain.new_tensor([logprob for sample in samples for logprob in sample.logprobs])
+        gaps = torch.stack([tree - plain, sampled - plain]).abs()
+        # Narrow formats round differently on the two paths. The probe has to catch wrong neighbours, not that.
+        exact = all(p.dtype == torch.float32 for p in model.parameters())
+        if not (gap := float(gaps.max() if exact else gaps.mean())) < (2e-3 if exact else 0.15):
+            raise walk.Unsupported(f"log-probabilities differ by {gap:.2g}")
+
+
+@contextmanager
+def _fresh_casts() -> Iterator[None]:
+    """Autocast keeps its casts of the weights: stale after an update, and cut off from the graph after `no_grad`."""
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()

@@ -1,0 +1,40 @@
+"""The frozen policy that the KL term compares with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rlvr_lightning.engine.blueprint import trained
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.sharding import gathered, is_sharded
+
+
+class Reference:
+    """A copy of the trained tensors as they are now, swapped into the policy on demand.
+
+    With LoRA that is the starting adapter alone; under FSDP, this rank's shards.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.frozen = {name: parameter.detach().clone() for name, parameter in trained(policy).items()}
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, parameter in trained(self.policy).items():
+            other = self.frozen[name]
+            if is_sharded(parameter):  # FSDP holds on to the storage
+                self.frozen[name] = parameter.detach().clone()
+                parameter.copy_(other)
+            else:
+                self.frozen[name], parameter.data = parameter.data, other.to(parameter.device)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        self._swap()
+        try:
+            with torch.no_grad(), gathered(self.policy):
+                yield
+        finally:
+            self._swap()

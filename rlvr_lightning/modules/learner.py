@@ -1,0 +1,206 @@
+"""What every algorithm shares: micro-batches, the optimizer and its schedule, and the step's metrics."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rlvr_lightning.engine.blueprint import trained
+from rlvr_lightning.engine.scoring import Span, Trace, micro_batches
+from rlvr_lightning.engine.sharding import local
+from rlvr_lightning.errors import UserError, brief, log, require
+from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
+
+MAX_SKIPPED = 5
+
+
+class Learner(ModelModule):
+    """Turns losses into updates. One step of the trainer is one batch, however many passes or updates it takes.
+
+    Args:
+        learning_rate: The peak rate.
+        warmup_steps: Steps over which the rate rises to its peak.
+        schedule: How the rate falls after the warm-up.
+        decay_steps: Steps over which it falls. It stands apart from max_steps so that a run can be extended.
+        final_rate_share: The share of the peak at which the rate then stays.
+        optimizer: An optimizer class's import path, such as bitsandbytes.optim.AdamW8bit.
+        optimizer_args: Its other arguments. Weight decay is 0 unless set here.
+        max_grad_norm: Gradients are scaled down to this norm. Null leaves them as they are.
+        micro_batch_tokens: Tokens computed in one backward pass. It sets the memory, and does not change the gradient.
+    """
+
+    def __init__(
+        self,
+        model_name_or_path: str,
+        learning_rate: float = 1e-5,
+        warmup_steps: int = 0,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        decay_steps: int = 0,
+        final_rate_share: float = 0.1,
+        optimizer: str = "torch.optim.AdamW",
+        optimizer_args: dict[str, Any] | None = None,
+        max_grad_norm: float | None = 1.0,
+        micro_batch_tokens: int = 1024,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_name_or_path, **kwargs)
+        require(0 <= learning_rate < math.inf, "--model.learning_rate must be a number, 0 or more.")
+        require(warmup_steps >= 0, "--model.warmup_steps must be 0 or more.")
+        require(schedule == "constant" or decay_steps > 0, f"A {schedule} schedule needs --model.decay_steps.")
+        require(max_grad_norm is None or max_grad_norm > 0, "--model.max_grad_norm must be above 0, or null.")
+        require(micro_batch_tokens >= 1, "--model.micro_batch_tokens must be at least 1.")
+        self.automatic_optimization = False
+        self.learning_rate, self.warmup_steps, self.schedule = learning_rate, warmup_steps, schedule
+        self.decay_steps, self.final_rate_share = decay_steps, final_rate_share
+        self.optimizer_name, self.optimizer_args = optimizer, optimizer_args or {}
+        self.max_grad_norm, self.micro_batch_tokens = max_grad_norm, micro_batch_tokens
+        self.metrics: dict[str, float] = defaultdict(float)  # of the current step
+        self._skipped = 0
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage != "fit":
+            return
+        trainer = self.trainer
+        require(not trainer.gradient_clip_val, "Set --model.max_grad_norm, not --trainer.gradient_clip_val.")
+        require(trainer.accumulate_grad_batches == 1, "Raise --data.tasks_per_step, not accumulate_grad_batches.")
+        require(trainer.max_steps != 0, "--trainer.max_steps must be at least 1. To score a model, use validate.")
+        require(
+            trainer.max_steps > 0 or trainer.max_epochs in (-1, 1000),  # 1000 is Lightning's value for "unset"
+            "Runs are counted in steps, not epochs. Set --trainer.max_steps.",
+        )
+        require(
+            not (isinstance(trainer.strategy, FullySharded) and self.optimizer_name.startswith("bitsandbytes")),
+            "The 8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
+        )
+        self._optimizer([torch.zeros(2, 2, requires_grad=True)])  # a bad name or argument fails before the model loads
+
+    def _optimizer(self, parameters: Sequence[Tensor]) -> Optimizer:
+        try:
+            kind = resolve_name(self.optimizer_name)
+            if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+                raise TypeError("it is not an optimizer class")
+            defaults: dict[str, Any] = {"weight_decay": 0.0} if "AdamW" in kind.__name__ else {}
+            if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in self.optimizer_args:
+                defaults["fused"] = True
+            return kind(parameters, **{**defaults, **self.optimizer_args, "lr": self.learning_rate})
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            problem = f"Cannot build the optimizer {self.optimizer_name}: {brief(error)}."
+            raise UserError(f"{problem} Check --model.optimizer and --model.optimizer_args.") from error
+
+    def configure_optimizers(self) -> Optimizer:
+        return self._optimizer(list(trained(self).values()))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        before = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("optimizer", self.optimizer_name)
+        require(
+            before == self.optimizer_name or not (self._trainer and self.trainer.state.fn == "fit"),
+            f"The checkpoint holds the state of {before}. Resume with that, or start a new run from its model/ folder.",
+        )
+        self._skipped = checkpoint.get("skipped_in_a_row", 0)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["skipped_in_a_row"] = self._skipped
+
+    def on_train_start(self) -> None:
+        (optimizer,) = self.trainer.optimizers
+        for group in optimizer.param_groups:  # on resume, the saved settings would beat new ones
+            group.update(self.optimizer_args)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.metrics = defaultdict(float, learning_rate=self.rate(self.global_step))
+        self._started = time.perf_counter()
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        if step < self.warmup_steps or self.schedule == "constant":
+            return self.learning_rate * min(1.0, (step + 1) / max(1, self.warmup_steps))
+        done = min(1.0, (step - self.warmup_steps) / self.decay_steps)
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.learning_rate * (self.final_rate_share + (1 - self.final_rate_share) * left)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.metrics[f"time/{phase}"] += time.perf_counter() - start
+
+    def cut(self, traces: Sequence[Trace]) -> list[list[int]]:
+        """This rank's share of a step's episodes, as micro-batches of indices."""
+        own = range(len(traces))[share_of(len(traces), self.global_rank, self.trainer.world_size)]
+        batches = micro_batches([traces[index] for index in own], self.micro_batch_tokens, self.policy.on_tree)
+        self.metrics["tokens/trained"] = sum(from_all_ranks(sum(tokens for _, tokens in batches)))
+        return [[own[index] for index in indices] for indices, _ in batches]
+
+    def update(self, batches: Sequence[Any], loss_of: Callable[[Any], Tensor], last: bool = True) -> None:
+        """One optimizer step on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none."""
+        strategy, parameters = self.trainer.strategy, list(trained(self).values())
+        sharded, total = isinstance(strategy, FullySharded), torch.zeros((), device=self.device)
+        with (
+            self.timed("update"),
+            strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext(),
+        ):
+            for batch in batches:
+                loss = loss_of(batch)
+                total += loss.detach()
+                self.manual_backward(loss * strategy.world_size if sharded else loss)  # FSDP averages over ranks
+            for _ in range(max(from_all_ranks(len(batches))) - len(batches) if sharded else 0):
+                self.manual_backward(self.policy([[Span((0,), (0,))]])[0].sum() * 0)  # FSDP's ranks move in step
+            for parameter in parameters:
+                if parameter.grad is None:  # nothing to teach is still a step, so momentum acts alike on all ranks
+                    parameter.grad = torch.zeros_like(parameter)
+            gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+            if isinstance(strategy, DDPStrategy):
+                # Not DDP's buckets: it lays them out anew after a run's first step, so a resume would round differently.
+                for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+                    work.wait()
+        self.metrics["loss"] = sum(from_all_ranks(total.item()))
+        with self.timed("optimizer"):
+            self._step(gradients, sharded, last)
+
+    def _step(self, gradients: list[Tensor], sharded: bool, last: bool) -> None:
+        (optimizer,) = self.trainer.optimizers
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        norm = math.hypot(*from_all_ranks(norm)) if sharded else norm
+        if math.isfinite(norm):
+            self._skipped, self.metrics["grad_norm"] = 0, norm
+            if self.max_grad_norm and norm > self.max_grad_norm:
+                torch._foreach_mul_(gradients, self.max_grad_norm / norm)
+        else:
+            optimizer.zero_grad()  # optimizers pass over weights that have no gradient
+            self._skipped += 1
+            self.metrics["skipped_updates"] += 1
+            log.warning(f"Step {self.global_step + 1} has a gradient that is not finite. Its update is skipped.")
+            require(
+                self._skipped < MAX_SKIPPED,
+                f"{MAX_SKIPPED} gradients in a row were not finite. Resume from last.ckpt with a lower "
+                "--model.learning_rate, or with --trainer.precision 32-true.",
+            )
+        for group in optimizer.param_groups:
+            group["lr"] = self.metrics["learning_rate"]
+        # Lightning counts calls of its wrapper as steps, so only a step's last update goes through it.
+        stepper: Any = self.optimizers() if last else optimizer
+        stepper.step()
+        optimizer.zero_grad()
+
+    def finish(self, **outputs: Any) -> dict[str, Any]:
+        """Log the step's metrics, and hand them to the callbacks with `outputs`."""
+        self.metrics["time/step"] = time.perf_counter() - self._started
+        metrics = {f"train/{name}": float(value) for name, value in self.metrics.items()}
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        for logger in self.loggers:  # directly, so that every step is logged under its own number
+            logger.log_metrics(metrics, step=self.global_step)
+        return {"metrics": metrics, **outputs}

@@ -1,0 +1,224 @@
+"""A language model in a LightningModule: loading it, playing episodes with it, and checkpoints."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch.nn.modules.module import _IncompatibleKeys
+
+from rlvr_lightning import __version__
+from rlvr_lightning.checkpoints import FORMAT, KEY, CheckpointFiles
+from rlvr_lightning.datamodules import EnvironmentDataModule
+from rlvr_lightning.engine import blueprint, loading, sharding
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.walk import checkpoint_layers
+from rlvr_lightning.environments import Environment, Episode
+from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.chat import Chat
+from rlvr_lightning.rollout.model_player import ModelPlayer
+
+
+class ModelModule(LightningModule):
+    """Holds the policy, which loads in `configure_model`.
+
+    Args:
+        model_name_or_path: A Hugging Face causal language model: a Hub id or a folder.
+        max_new_tokens: The limit on one reply.
+        max_episode_tokens: The limit on a prompt and its reply together. By default, the model's context length.
+        lora_rank: Above 0, train a LoRA adapter of this rank and not the model's own weights.
+        lora_alpha: The adapter's scale is this over its rank.
+        lora_targets: Names of the layers to adapt. By default, every linear layer but the output head.
+        adapter: A peft LoRA adapter to go on training: a Hub id or a folder.
+        quantization: How to store the frozen weights under an adapter.
+        activation_checkpointing: Recompute activations in the backward pass: less memory, about a third more time.
+        sample_batch_size: Episodes sampled at once on one device.
+        token_tree: Compute each distinct token once. False takes the plain padded path.
+        trust_remote_code: Run Python code that comes with the model.
+    """
+
+    policy: Policy
+    chat: Chat
+
+    def __init__(
+        self,
+        model_name_or_path: str,
+        max_new_tokens: int = 256,
+        max_episode_tokens: int | None = None,
+        lora_rank: int = 0,
+        lora_alpha: float = 32.0,
+        lora_targets: list[str] | None = None,
+        adapter: str | None = None,
+        quantization: Literal["nf4", "int8"] | None = None,
+        activation_checkpointing: bool = False,
+        sample_batch_size: int = 512,
+        token_tree: bool = True,
+        trust_remote_code: bool = False,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        require(max_new_tokens >= 1, "--model.max_new_tokens must be at least 1.")
+        require(sample_batch_size >= 1, "--model.sample_batch_size must be at least 1.")
+        require(lora_rank >= 0, "--model.lora_rank must be 0 (train all weights) or more.")
+        require(not quantization or lora_rank or adapter, "Quantized weights are frozen. Set --model.lora_rank too.")
+        self.model_name_or_path, self.trust_remote_code = str(model_name_or_path), trust_remote_code
+        self.max_new_tokens, self.max_episode_tokens = max_new_tokens, max_episode_tokens
+        self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
+        self.adapter, self.quantization = adapter, quantization
+        self.activation_checkpointing, self.token_tree = activation_checkpointing, token_tree
+        self.sample_batch_size = sample_batch_size
+        self.tokens_computed = 0  # by this rank's sampler, in the latest `play`
+
+        self.config: dict[str, Any] | None = None
+        """The command's resolved settings. A run built in Python has none, and its arguments stand in."""
+
+        self.record: dict[str, Any] | None = None
+        """Our entry of a checkpoint about to be loaded. With it, a fully trained model needs no base model."""
+
+    @property
+    def data(self) -> EnvironmentDataModule:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, EnvironmentDataModule):
+            raise UserError("Give the trainer an EnvironmentDataModule: trainer.fit(module, datamodule=...).")
+        return data
+
+    @property
+    def episode_limit(self) -> int:
+        positions = getattr(self.policy.network.config, "max_position_embeddings", None) or 2**31
+        return min(self.max_episode_tokens or positions, positions)
+
+    def setup(self, stage: str) -> None:
+        strategy = self.trainer.strategy
+        require(
+            isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FullySharded)
+            and strategy.strategy_name != "deepspeed",
+            f"{type(strategy).__name__} is not supported. Use --trainer.strategy ddp or fsdp; "
+            "in Python, strategy='ddp' or rlvr_lightning.modules.FullySharded().",
+        )
+        require(
+            self.trainer.precision in ("32-true", "bf16-mixed"),
+            f"Precision {self.trainer.precision} would round small updates away or overflow. "
+            "Set --trainer.precision to bf16-mixed or 32-true.",
+        )
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:
+            strategy.checkpoint_io = CheckpointFiles()
+
+    def configure_model(self) -> None:
+        if hasattr(self, "policy"):
+            return
+        trainer = self._trainer
+        device = trainer.strategy.root_device if trainer else self.device
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.data.seed if trainer else 0)  # every rank must draw the same adapter
+            model, tokenizer = self._load(device, narrow=bool(trainer and trainer.precision == "bf16-mixed"))
+        self.policy = Policy(model).to(device)
+        network = self.policy.network
+        self.chat = Chat(tokenizer, network.generation_config.eos_token_id)
+        self._blueprint = blueprint.draw(self.policy, tokenizer)
+        self._origin = self.record["origin"] if self.record else loading.origin(self.model_name_or_path)
+        if self.token_tree:
+            self.policy.use_tree()
+        if self.activation_checkpointing:
+            require(
+                checkpoint_layers(network),
+                "This model has no layers to checkpoint. Unset --model.activation_checkpointing.",
+            )
+        if trainer and isinstance(trainer.strategy, FullySharded):
+            sharding.shard(self.policy, trainer.strategy.device_mesh["data_parallel"])
+
+    def _load(self, device: torch.device, narrow: bool) -> tuple[Any, Any]:
+        name, trust = self.model_name_or_path, self.trust_remote_code
+        stored = self.record["blueprint"] if self.record and not trust else None
+        tokenizer = blueprint.tokenizer_of(stored) if stored else loading.load_tokenizer(name, trust)
+        adapted = bool(self.lora_rank or self.adapter)
+        if stored and not adapted and not self.needs_starting_weights():
+            return blueprint.empty_model(stored), tokenizer
+        dtype = torch.bfloat16 if adapted and narrow else torch.float32  # trained weights are always fp32
+        model = loading.load_model(name, dtype, self.quantization, device, trust)
+        if stored and self.adapter and blueprint.ADAPTER in stored and not self.needs_starting_weights():
+            model = blueprint.empty_adapter(stored, model)
+        elif self.adapter:
+            model = loading.load_adapter(model, self.adapter)
+        elif self.lora_rank:
+            model = loading.add_lora(model, self.lora_rank, self.lora_alpha, self.lora_targets)
+        return model, tokenizer
+
+    def needs_starting_weights(self) -> bool:
+        """Whether the weights that the run began with matter even when a checkpoint is loaded."""
+        return False
+
+    @contextmanager
+    def player(
+        self, temperature: float = 0.0, max_new_tokens: int | None = None, keep: bool = True
+    ) -> Iterator[ModelPlayer]:
+        """The model as a player; temperature 0 is greedy. `keep` caches across turns. All ranks must enter."""
+        with (
+            sharding.gathered(self.policy),
+            self.policy.sampler(self.chat.stop_ids, temperature, self.sample_batch_size, keep) as sampler,
+        ):
+            yield ModelPlayer(sampler, self.chat, max_new_tokens or self.max_new_tokens, self.episode_limit)
+
+    def play(
+        self, environment: Environment, episodes: list[Episode], temperature: float, max_new_tokens: int | None = None
+    ) -> list[Episode]:
+        """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back."""
+        own = episodes[share_of(len(episodes), self.global_rank, self.trainer.world_size)]
+        with self.player(temperature, max_new_tokens, keep=environment.max_turns > 1) as player:
+            loop.unroll(environment, player, own)
+            self.tokens_computed = player.sampler.computed
+        loop.score(environment, own)
+        return [episode for share in from_all_ranks(own) for episode in share]
+
+    def validation_step(self, batch: Any) -> None:
+        """GreedyEval does the evaluating. Lightning only needs the hook to exist."""
+
+    test_step = validation_step
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        return {name: parameter.detach() for name, parameter in blueprint.trained(self).items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        blueprint.load_trained(self, state_dict)
+        return _IncompatibleKeys([], [])
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for key in self.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY:
+            if key in checkpoint:
+                checkpoint[key] = _plain(checkpoint[key])
+        environment = self.data.environment
+        checkpoint[KEY] = {
+            "format": FORMAT,
+            "version": __version__,
+            "config": self.config or {"model": _spec(self), "data": _spec(self.data)},
+            "base": self.model_name_or_path,
+            "trust_remote_code": self.trust_remote_code,
+            "blueprint": self._blueprint,
+            "origin": self._origin,
+            "stop_ids": sorted(self.chat.stop_ids),
+            "environment": type(environment).__name__,
+            "example": _plain(
+                {"messages": self.chat.adapt(environment.view(environment.start(self.data.dev_tasks[0])))}
+            ),
+        }
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are JSON, since an object would stop the checkpoint from loading safely."""
+    kept = {}
+    for name, value in values.items():
+        try:
+            kept[name] = json.loads(json.dumps(str(value) if isinstance(value, Path) else value))
+        except TypeError:
+            continue
+    return kept
+
+
+def _spec(part: Any) -> dict[str, Any]:
+    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": _plain(part.hparams)}

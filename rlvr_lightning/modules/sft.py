@@ -1,0 +1,40 @@
+"""Supervised fine-tuning on the assistant's replies."""
+
+from typing import Any
+
+from rlvr_lightning.datamodules import ConversationDataModule
+from rlvr_lightning.engine.scoring import Trace
+from rlvr_lightning.environments import Task
+from rlvr_lightning.errors import log, require
+from rlvr_lightning.modules.learner import Learner
+
+
+class SFT(Learner):
+    """The mean negative log-likelihood of the replies and their stop tokens, in the contexts that sampling gives."""
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        require(
+            stage != "fit" or isinstance(self.data, ConversationDataModule),
+            "SFT learns from conversations. Set --data ConversationDataModule.",
+        )
+
+    def on_fit_start(self) -> None:
+        pool = self.data.train_pool or []
+        fitting = [task for task in pool if self._fits(self.chat.spans(task["messages"]))]
+        over = f"conversations are over the limit of {self.episode_limit} tokens"
+        require(fitting, f"All {len(pool)} {over}. Raise --model.max_episode_tokens.")
+        if len(fitting) < len(pool):
+            log.warning(
+                f"{len(pool) - len(fitting)} of {len(pool)} {over} and are left out. See --model.max_episode_tokens."
+            )
+            self.data.train_pool = fitting
+
+    def training_step(self, tasks: list[Task]) -> dict[str, Any]:
+        traces = [self.chat.spans(task["messages"]) for task in tasks]
+        count = sum(len(span.ids) for trace in traces for span in trace)
+        self.update(self.cut(traces), lambda batch: -self.policy([traces[index] for index in batch])[0].sum() / count)
+        return self.finish()
+
+    def _fits(self, trace: Trace) -> bool:
+        return all(len(span.context) + len(span.ids) <= self.episode_limit for span in trace)

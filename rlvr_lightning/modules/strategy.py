@@ -1,0 +1,76 @@
+"""FSDP2 on Lightning's ModelParallelStrategy, with checkpoints just like those of one device."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from rlvr_lightning.engine.sharding import like
+
+
+class FullySharded(ModelParallelStrategy):
+    """Shards weights, gradients and optimizer state over all devices. `--trainer.strategy fsdp` selects it.
+
+    Args:
+        timeout: How long a rank waits for the others before it fails.
+    """
+
+    def __init__(self, timeout: timedelta = timedelta(minutes=30)) -> None:
+        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False, timeout=timeout)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def _whole(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._whole(item) for key, item in value.items()}
+        if isinstance(value, DTensor):
+            whole = value.full_tensor()
+            return whole.cpu() if self.is_global_zero else None  # only rank zero writes
+        return value
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._whole(Strategy.lightning_module_state_dict(self))
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._whole(optimizer.state_dict())
+
+    load_checkpoint = Strategy.load_checkpoint
+    load_model_state_dict = Strategy.load_model_state_dict
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for index, state in saved["state"].items():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.shape == parameters[index].shape:
+                    state[name] = like(parameters[index], value)
+        optimizer.load_state_dict(saved)
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """Each rank's `value`, in rank order."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def share_of(count: int, rank: int, world: int) -> slice:
+    """A rank's run of neighbouring items: neighbours share the most tokens."""
+    return slice(-(-count * rank // world), -(-count * (rank + 1) // world))

@@ -1,0 +1,70 @@
+"""From scored episodes to flat metrics."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torchmetrics import MeanMetric
+
+from rlvr_lightning.environments import Episode
+
+LOW, HIGH = "ci95_low/", "ci95_high/"
+Z = 1.959964
+
+
+def _columns(episodes: Sequence[Episode]) -> dict[str, list[float | bool]]:
+    columns = defaultdict(list)
+    for episode in episodes:
+        own = {"reward": float(episode.score.reward), "reply_tokens": episode.num_tokens, "cut_off": episode.cut_off}
+        for name, value in {**episode.score.metrics, **own}.items():
+            columns[name].append(value)
+    return dict(sorted(columns.items()))
+
+
+def _mean(values: Sequence[float]) -> float:
+    metric = MeanMetric(sync_on_compute=False).set_dtype(torch.float64)  # every rank already has every episode
+    metric.update(torch.tensor(values, dtype=torch.float64))
+    return metric.compute().item()
+
+
+def means(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Each metric's mean over the episodes that have it."""
+    return {name: _mean(values) for name, values in _columns(episodes).items()}
+
+
+def interval(share: float, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval. For a mean of values between 0 and 1 it errs on the wide side."""
+    centre, spread = share + Z**2 / (2 * count), Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    scale = 1 + Z**2 / count
+    return max(0.0, min(share, (centre - spread) / scale)), min(1.0, max(share, (centre + spread) / scale))
+
+
+def with_interval(name: str, values: Sequence[float]) -> dict[str, float]:
+    share = _mean(values)
+    low, high = interval(share, len(values))
+    return {name: share, LOW + name: low, HIGH + name: high}
+
+
+def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
+    """`count`, the means, and an interval for each share: a bool, or a `..._rate` between 0 and 1."""
+    metrics: dict[str, float] = {"count": len(episodes)}
+    for name, values in _columns(episodes).items():
+        is_rate = name.endswith("_rate") and min(values) >= 0 and max(values) <= 1
+        is_share = is_rate or all(isinstance(value, bool) for value in values)
+        metrics |= with_interval(name, values) if is_share else {name: _mean(values)}
+    return metrics
+
+
+def solved(episode: Episode) -> bool:
+    metrics = episode.score.metrics
+    return metrics.get("accuracy", metrics.get("win", episode.score.reward)) >= 1
+
+
+def pass_at_k(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
+    """The unbiased estimate of Chen et al. 2021 (arXiv:2107.03374), for k = 1, 2, 4, ... and the group size."""
+    size, misses = len(groups[0]), [sum(not solved(episode) for episode in group) for group in groups]
+    metrics: dict[str, float] = {}
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+        metrics |= with_interval(f"pass@{k}", [1 - math.comb(missed, k) / math.comb(size, k) for missed in misses])
+    return metrics
