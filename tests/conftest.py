@@ -13,3 +13,32 @@ def model_folder(tmp_path_factory):
     import tiny
 
     return functools.cache(lambda name="qwen2": tiny.save_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, in an empty folder, and returns (exit code, stdout, stderr)."""
+    from rlvr_lightning.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code or 0
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _undo_what_commands_set():
+    from rlvr_lightning.errors import log
+
+    yield
+    log.handlers.clear()
+    log.propagate = True
+    for name in "PL_GLOBAL_SEED", "PL_SEED_WORKERS":
+        os.environ.pop(name, None)
