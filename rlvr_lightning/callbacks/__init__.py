@@ -1,8 +1,9 @@
 """Evaluation, files and what a person sees."""
 
+from rlvr_lightning.callbacks.collapse import CollapseWarnings
 from rlvr_lightning.callbacks.greedy_eval import GreedyEval
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.run_log import RunLog
 from rlvr_lightning.callbacks.saving import Checkpoints
 
-__all__ = ["Checkpoints", "GreedyEval", "Progress", "RunLog"]
+__all__ = ["Checkpoints", "CollapseWarnings", "GreedyEval", "Progress", "RunLog"]

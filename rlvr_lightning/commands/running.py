@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from rlvr_lightning.callbacks import Progress
+from rlvr_lightning.callbacks import CollapseWarnings, Progress
 from rlvr_lightning.callbacks.folder import CONFIG, new_folder, resumed_folder, set_run_folder
 from rlvr_lightning.commands.settings import CALLBACKS, Settings
 from rlvr_lightning.errors import UserError, brief
@@ -51,6 +51,8 @@ def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Train
     for key in CALLBACKS if fitting else ["eval"]:
         if not any(isinstance(callback, CALLBACKS[key]) for callback in callbacks):
             callbacks.append(settings.build(key))
+    if fitting and not any(isinstance(callback, CollapseWarnings) for callback in callbacks):
+        callbacks.append(CollapseWarnings())
     if options["enable_progress_bar"] is not False:
         callbacks.insert(0, Progress())
     if options["logger"] in (None, True):

@@ -49,6 +49,7 @@ class EnvironmentDataModule(LightningDataModule):
         self.save_hyperparameters(ignore="environment", logger=False)
         require(tasks_per_step >= 1, "--data.tasks_per_step must be at least 1.")
         require(dev_size is None or dev_size >= 1, "--data.dev_size must be at least 1, or null for no cap.")
+        _require_turns(environment)
         self.environment = environment
         self.tasks_per_step = tasks_per_step
         self.train_file, self.dev_file, self.test_file = train_file, dev_file, test_file
@@ -229,6 +230,16 @@ class EnvironmentDataModule(LightningDataModule):
                     f"The {name} tasks differ from those that this checkpoint was trained with. Restore the {name} "
                     "file and its settings, or start a new run with --model.model_name_or_path RUN/model.",
                 )
+
+
+def _require_turns(environment: Environment) -> None:
+    kind = type(environment)
+    owners = [owner for owner in (environment, *kind.__mro__) if "max_turns" in vars(owner)]
+    require(
+        kind.respond is Environment.respond or owners != [Environment],
+        f"{kind.__name__} has a respond() but no max_turns, so every episode would end after one reply. "
+        "Set max_turns in the class to the most replies that an episode may have.",
+    )
 
 
 def _fingerprint(tasks: list[Task]) -> str:

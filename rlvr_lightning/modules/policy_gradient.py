@@ -21,6 +21,10 @@ from rlvr_lightning.seeds import derive
 Group = list[Episode]
 
 
+def equal_rewards(group: Group) -> bool:
+    return len({episode.score.reward for episode in group}) == 1
+
+
 class PolicyGradient(Learner):
     """REINFORCE with the group's mean as baseline. An algorithm overrides `advantages`, `token_loss` or `weights`.
 
@@ -51,6 +55,7 @@ class PolicyGradient(Learner):
         self.beta, self.entropy_bonus = beta, entropy_bonus
         self.reference: Reference | None = None
         self._sums: Counter[str] = Counter()
+        self._draws: list[list[Group]] = []  # all that the current step has sampled
         self._told_of_limit = False
 
     def training_step(self, tasks: list[Task]) -> dict[str, Any]:
@@ -63,7 +68,7 @@ class PolicyGradient(Learner):
                     batch.reference_logp = batch.rows(self.policy(batch.traces, self.temperature)[0])
         for update in range(1, self.updates_per_step + 1):
             self.update(batches, self._loss, last=update == self.updates_per_step)
-        self._measure(groups, advantages)
+        self._measure(self._draws or [groups])
         return self.finish(groups=groups, advantages=[each.tolist() for each in advantages])
 
     # What makes an algorithm.
@@ -76,6 +81,7 @@ class PolicyGradient(Learner):
             episodes = self.play(self.data.environment, episodes, self.temperature)
         self._sums["sampled"] += self.tokens_computed
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        self._draws.append(list(groups))
         self.data.observe(groups)
         return groups
 
@@ -149,20 +155,22 @@ class PolicyGradient(Learner):
             self._sums[name] += (values.detach() * batch.mask).sum().item()
         return (loss * batch.mask * batch.weight).sum()
 
-    def _measure(self, groups: list[Group], advantages: list[Tensor]) -> None:
+    def _measure(self, draws: list[list[Group]]) -> None:
+        """Scores are the first draw's, before any filter or refill could bias them. Costs are those of all draws."""
         sums: Counter[str] = Counter()
         for each in from_all_ranks(self._sums):
             sums.update(each)
-        self._sums.clear()
+        self._sums, self._draws, groups = Counter(), [], draws[0]
         episodes = [episode for group in groups for episode in group]
         played = [episode for episode in episodes if episode.num_tokens]
-        total = sum(sum(plain_lengths(_trace(episode))) for episode in played)
+        total = sum(sum(plain_lengths(_trace(e))) for draw in draws for group in draw for e in group if e.num_tokens)
         self.metrics.update(means(episodes))
         self.metrics.update({name: sums[name] / max(1, sums["count"]) for name in ("kl", "clip_share", "logprob_gap")})
         self.metrics.update(
             {
                 "entropy": sum(t.entropy for e in played for t in e.turns) / max(1, sum(e.num_tokens for e in played)),
-                "equal_groups": sum(not each.any() for each in advantages) / len(groups),
+                "equal_groups": sum(map(equal_rewards, groups)) / len(groups),
+                "draws": len(draws),
                 "over_limit": len(episodes) - len(played),
                 "tokens/in_episodes": total,
                 "tokens/sampled": sums["sampled"],
