@@ -1,0 +1,30 @@
+"""rlvr-lightning report"""
+
+import argparse
+from pathlib import Path
+
+from rlvr_lightning.cli import COMMANDS
+from rlvr_lightning.errors import import_extra, printable, require
+from rlvr_lightning.files import replacing
+from rlvr_lightning.report.page import render
+from rlvr_lightning.report.paired import comparisons
+from rlvr_lightning.report.runs import read_runs
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("rlvr-lightning report", description=COMMANDS["report"])  # ours imports torch
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="A folder from fit, validate or test.")
+    parser.add_argument("--output", type=Path, default="report.html", metavar="FILE.html", help="Default: report.html")
+    arguments = parser.parse_intermixed_args(argv)
+    output: Path = arguments.output
+    require(output.suffix.lower() in (".html", ".htm") and not output.is_dir(), "--output must name an .html file.")
+    import_extra("plotly", "report")
+
+    runs = read_runs(arguments.runs)
+    tests = comparisons(runs)
+    page = render(runs, tests)
+    with replacing(output) as draft:
+        draft.write_bytes(page)
+    lines = [f"{test.title}\n  {test.change}. {test.verdict}" for test in tests]
+    heading = ["Paired tests (McNemar's, exact). Runs are compared at their best steps."] if tests else []
+    print(printable("\n".join([*heading, *lines, f"Wrote {output} ({len(page) / 1e6:.1f} MB)."])).replace("→", "->"))

@@ -1,0 +1,31 @@
+"""The page for any environment: draw a task, and watch the episode."""
+
+import random
+
+import gradio as gr
+
+from rlvr_lightning.environments.prompt import Prompts
+from rlvr_lightning.pages.host import Host
+from rlvr_lightning.pages.markup import banner, conversation, escape, metrics
+
+MAX_PROMPT = 10_000
+
+
+def lay_out(host: Host) -> None:
+    def draw() -> str:
+        episode = host.play(random.choice(host.tasks))
+        heading = banner(f"Task {episode.task.get('id')}: reward {episode.score.reward:.3g}.")
+        return heading + metrics(episode) + conversation(episode)
+
+    def ask(prompt: str) -> str:
+        if not 0 < len((prompt or "").strip()) <= MAX_PROMPT:
+            return banner(f"Type a prompt of 1 to {MAX_PROMPT:,} characters.", "bad")
+        episode = host.play({"prompt": prompt.strip(), "columns": {}}, scored=False)
+        return banner("Not scored: your own prompt has no known answer.") + conversation(episode)
+
+    gr.HTML(f"<h1>{escape(type(host.environment).__name__)}</h1><p>Watch the model try a task from the dev set.</p>")
+    button, story = gr.Button("Draw a task", variant="primary"), gr.HTML(elem_id="story", render=False)
+    if isinstance(host.environment, Prompts):
+        own = gr.Textbox(label="Or type a prompt", submit_btn=True, max_length=MAX_PROMPT)
+        own.submit(ask, own, story)
+    button.click(draw, None, story.render())

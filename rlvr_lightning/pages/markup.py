@@ -1,0 +1,40 @@
+"""The pages' HTML. All text passes through `escape`."""
+
+import html
+import re
+
+from rlvr_lightning.environments import Episode
+
+
+def escape(text: str) -> str:
+    """Also spells out what Gradio's own templates act on."""
+    return re.sub(
+        r"[${}`@\\]", lambda match: f"&#{ord(match[0])};", html.escape(text.encode(errors="replace").decode())
+    )
+
+
+def banner(text: str, tone: str = "") -> str:
+    return f'<div class="banner {tone}" role="status">{escape(text)}</div>'
+
+
+def note(title: str, text: str = "", tone: str = "") -> str:
+    body = f'<div class="text">{escape(text)}</div>' if text else ""
+    return f'<div class="note {tone}"><b>{escape(title)}</b>{body}</div>'
+
+
+def conversation(episode: Episode) -> str:
+    notes = [note(m["role"], m["content"], "model" * (m["role"] == "assistant")) for m in episode.messages]
+    if episode.out_of_room:
+        notes.append(note("The episode reached the limit on its tokens.", tone="bad"))
+    elif episode.cut_off:
+        notes.append(note("A reply was cut off at the limit on its tokens.", tone="bad"))
+    return "".join(notes)
+
+
+def metrics(episode: Episode) -> str:
+    shown = {
+        name: ("yes" if value else "no") if isinstance(value, bool) else f"{value:.3g}"
+        for name, value in episode.score.metrics.items()
+    }
+    chips = "".join(f"<span>{escape(name)} <b>{value}</b></span>" for name, value in shown.items())
+    return f'<div class="chips">{chips}</div>'

@@ -1,0 +1,42 @@
+"""Choosing a page, and serving it."""
+
+from pathlib import Path
+
+import gradio as gr
+
+from rlvr_lightning.environments import Countdown, TicTacToe
+from rlvr_lightning.errors import UserError
+from rlvr_lightning.pages import countdown, episodes, tictactoe
+from rlvr_lightning.pages.host import Host
+
+OWN_PAGES = {TicTacToe: tictactoe.lay_out, Countdown: countdown.lay_out}
+MAX_WAITING = 64  # requests
+
+
+def build(host: Host) -> gr.Blocks:
+    lay_out = next((own for kind, own in OWN_PAGES.items() if isinstance(host.environment, kind)), episodes.lay_out)
+    with gr.Blocks(title=type(host.environment).__name__, analytics_enabled=False) as page:
+        lay_out(host)
+    return page.queue(max_size=MAX_WAITING)
+
+
+def serve(page: gr.Blocks, address: str | None = None, port: int | None = None) -> str:
+    """Start the server in a thread, and return its URL. With no address: GRADIO_SERVER_NAME, or else loopback."""
+    system = gr.themes.Font
+    try:
+        return page.launch(
+            server_name=address,
+            server_port=port,
+            theme=gr.themes.Base(font=[system("system-ui"), system("sans-serif")], font_mono=[system("monospace")]),
+            css=Path(__file__).with_name("style.css").read_text(encoding="utf-8"),
+            share=False,
+            ssr_mode=False,
+            footer_links=[],
+            run_history=False,
+            enable_monitoring=False,
+            max_file_size=1,  # no page takes uploads
+            quiet=True,
+            prevent_thread_lock=True,
+        )[1]
+    except OSError as error:
+        raise UserError(f"Cannot listen on {address}, port {port or '7860 and up'}. Set --port or --host.") from error

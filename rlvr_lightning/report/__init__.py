@@ -1,0 +1,1 @@
+"""One HTML file about runs. It reads their folders alone, and imports no torch."""

@@ -1,0 +1,115 @@
+"""From runs to the page. Jinja escapes the tables; page.js draws the charts and the groups."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Template
+
+from rlvr_lightning import __version__
+from rlvr_lightning.errors import import_extra
+from rlvr_lightning.report.groups import embed, thinned
+from rlvr_lightning.report.paired import Comparison
+from rlvr_lightning.report.runs import HIGH, LOW, Run
+
+MAX_BYTES = 9_500_000  # the groups get what the rest leaves of this
+MAX_POINTS = 500  # of a training curve
+COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
+# The first six of these that any run has are shown at once. The other curves are folded away.
+LEADING = (
+    *("train/reward", "dev/exact/score", "dev/accuracy", "dev/score", "dev/reward", "train/equal_groups"),
+    *("train/entropy", "train/reply_tokens", "train/loss", "dev/format_rate", "train/grad_norm"),
+)
+HEADLINE = re.compile(r"accuracy(/.*)?|pass@\d+|format_rate|(random|optimal)/(win|draw|loss)")
+
+
+def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
+    plotly, here = import_extra("plotly.offline", "report").get_plotlyjs(), Path(__file__).parent
+    colours = [COLOURS[place % len(COLOURS)] for place in range(len(runs))]
+    columns = [(run.name, title, scores.metrics) for run in runs for title, scores in run.stages.items()]
+    names = {name for *_, metrics in columns for name in metrics if not name.startswith((LOW, HIGH))}
+    ordered = sorted(names, key=_place)
+    shares = [name for name in ordered if any(LOW + name in metrics for *_, metrics in columns)]
+    bars = ([name for name in shares if HEADLINE.fullmatch(name)] or shares)[:12]
+    described = [
+        {"name": run.name, "colour": colour, "curves": _curves(run), "bars": _bars(run, bars)}
+        for run, colour in zip(runs, colours, strict=True)
+    ]
+    curves = sorted({name for run in described for name in run["curves"]})
+    leading = [name for name in LEADING if name in curves][:6]
+    flags = list(dict.fromkeys(flag for run in runs for flag in run.settings))
+    known = [run for run in runs if run.settings]
+    template = Template((here / "page.html").read_text(encoding="utf-8"), autoescape=True, trim_blocks=True)
+
+    def fill(groups: list[tuple[list[dict[str, Any]], int]]) -> bytes:
+        data = [run | {"groups": kept, "logged": total} for run, (kept, total) in zip(described, groups, strict=True)]
+        return template.render(
+            version=__version__,
+            runs=runs,
+            colours=colours,
+            comparisons=comparisons,
+            bars=bars,
+            columns=columns,
+            scores=[(name, [_cell(metrics, name) for *_, metrics in columns]) for name in ordered],
+            leading=leading,
+            others=[name for name in curves if name not in leading],
+            averaged=[(run.name, _window(run)) for run in runs if _window(run) > 1],
+            flags=flags,
+            differing=[flag for flag in flags if len({run.settings.get(flag) for run in known}) > 1],
+            data=embed({"runs": data, "bars": bars}),
+            plotly=plotly,
+            **{kind: (here / f"page.{kind}").read_text(encoding="utf-8") for kind in ("css", "js")},
+        ).encode(errors="replace")
+
+    budget = max(0, MAX_BYTES - len(fill([([], 0)] * len(runs))))
+    sharers = max(1, sum((run.folder / "episodes.jsonl").is_file() for run in runs))
+    return fill([thinned(run.folder, budget // sharers) for run in runs])
+
+
+def _place(name: str) -> tuple[bool, str]:
+    """Headline scores first; tiers from easy to hard, and pass@2 before pass@10."""
+    for rank, tier in enumerate(("easy", "medium", "hard")):
+        name = name.replace(f"accuracy/{tier}", f"accuracy/{rank}")
+    return not HEADLINE.fullmatch(name), re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def _cell(metrics: dict[str, float], name: str) -> tuple[str, str]:
+    if name not in metrics:
+        return "–", ""
+    if {LOW + name, HIGH + name} <= metrics.keys():
+        return f"{metrics[name]:.1%}", f"{100 * metrics[LOW + name]:.1f}–{100 * metrics[HIGH + name]:.1f}"
+    return f"{metrics[name]:.{0 if float(metrics[name]).is_integer() else 3}f}", ""
+
+
+def _bounded(metrics: dict[str, float], name: str) -> list[float | None]:
+    return [metrics.get(prefix + name) for prefix in ("", LOW, HIGH)]
+
+
+def _bars(run: Run, names: list[str]) -> list[tuple[str, list[list[float | None]]]]:
+    return [(title, [_bounded(scores.metrics, name) for name in names]) for title, scores in run.stages.items()]
+
+
+def _window(run: Run) -> int:
+    return max(1, math.ceil(len(run.steps) / MAX_POINTS))
+
+
+def _curves(run: Run) -> dict[str, list[list[float | None]]]:
+    """By name, points of [step, value]; on the dev set [step, value, low, high]."""
+    curves: dict[str, list[list[float | None]]] = defaultdict(list)
+    for start in range(0, len(run.steps), _window(run)):
+        rows = run.steps[start : start + _window(run)]
+        for name in {name for row in rows for name in row} - {"step"}:
+            values = [row[name] for row in rows if name in row]
+            curves[name].append([rows[-1]["step"], _short(sum(values) / len(values))])
+    for scores in run.evaluations:
+        for name in scores.metrics:
+            if name != "count" and not name.startswith((LOW, HIGH)):
+                curves[f"dev/{name}"].append([scores.step, *map(_short, _bounded(scores.metrics, name))])
+    return dict(sorted(curves.items()))
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")

@@ -1,0 +1,128 @@
+"""Reading a run's folder, which may still be growing."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlvr_lightning.errors import UserError, brief, require
+
+LOW, HIGH = "ci95_low/", "ci95_high/"
+EPISODE = {"id": str, "messages": list, "reward": float | int}  # what a row of episodes or predictions must hold
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One evaluation. That of `validate` or `test` has no step."""
+
+    folder: Path
+    step: int | None
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    settings: dict[str, str]  # by flag
+    steps: list[dict[str, float]]
+    evaluations: list[Scores]
+    best: Scores | None
+
+    @property
+    def stages(self) -> dict[str, Scores]:
+        """The first, the best and the last evaluation, each once, by title."""
+        if not self.evaluations or not self.best:
+            return {"scores": self.best} if self.best else {}
+        stages: dict[str, Scores] = {}
+        for title, scores in ("before", self.evaluations[0]), ("best", self.best), ("last", self.evaluations[-1]):
+            if scores not in stages.values():
+                stages[title if scores.step is None else f"{title} (step {scores.step})"] = scores
+        return stages
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    paths = [folder.resolve() for folder in folders]
+    require(len(set(paths)) == len(paths), "A run is named twice. Give each once.")
+    depth = 1  # names are the shortest ends of the paths that tell them apart
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [_read(Path(*path.parts[-depth:]).as_posix(), folder) for path, folder in zip(paths, folders, strict=True)]
+
+
+def _read(name: str, folder: Path) -> Run:
+    found = [path.parent for path in folder.glob("evaluations/step-*/metrics.json") if path.parent.name[5:].isdecimal()]
+    evaluations = [_scores(path, step) for step, path in sorted((int(path.name[5:]), path) for path in found)]
+    best = _scores(folder, None) if (folder / "metrics.json").is_file() else None
+    if evaluations:  # the top of the folder holds a copy of the best; among equals that is the latest
+        same = [each for each in evaluations if not best or each.metrics == best.metrics]
+        best = same[-1] if same else best
+    steps = [_numbers(row) for row in read_lines(folder / "metrics.jsonl", {"step": int})]
+    require(
+        best or steps,
+        f"{folder} holds no metrics.json or metrics.jsonl. Give the folder of a run, such as runs/quickstart-1.",
+    )
+    return Run(name, folder, _settings(folder / "config.yaml"), steps, evaluations, best)
+
+
+def read_lines(path: Path, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The rows of a file, if it is there. A last line that is still being written, or never was, is left out."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+                whole = all(isinstance(row[name], kind) for name, kind in fields.items())
+                whole = whole and all(m.keys() >= {"role", "content"} for m in row.get("messages", ()))
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                whole = False
+            if not whole and not line.endswith(b"\n"):
+                return
+            require(whole, f"{path}, line {number}: not a JSON row with {', '.join(fields)}. Mend or remove the line.")
+            yield row
+
+
+def opening(row: dict[str, Any]) -> list[dict[str, str]]:
+    """The messages before an episode's first reply. Worked examples in a prompt are not replies."""
+    places = [place for place, message in enumerate(row["messages"]) if message["role"] == "assistant"]
+    replies = places[-row.get("num_turns", 0) :]
+    return row["messages"][: replies[0]] if replies else row["messages"]
+
+
+def solved(row: dict[str, Any]) -> bool:
+    """As for pass@k: correct, or won, or else with a reward of 1 or more."""
+    metrics = row.get("metrics") or {}
+    return metrics.get("accuracy", metrics.get("win", row["reward"])) >= 1
+
+
+def _numbers(row: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
+
+
+def _scores(folder: Path, step: int | None) -> Scores:
+    try:
+        return Scores(folder, step, _numbers(json.loads((folder / "metrics.json").read_bytes())))
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise UserError(f"{folder / 'metrics.json'} is not a JSON object. Restore or remove it.") from error
+
+
+def _settings(path: Path) -> dict[str, str]:
+    try:
+        return dict(_flat(yaml.safe_load(path.read_bytes()) or {}, ())) if path.is_file() else {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {brief(error)}. Restore or remove it.") from error
+
+
+def _flat(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flat(item, keys if key in ("init_args", "class_path") else (*keys, str(key)))
+    elif value is not None:
+        yield ".".join(keys), value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
