@@ -79,6 +79,6 @@ class Letters(Environment):
 def relative_gap(a, b):
     """Between two dicts of tensors."""
     assert a.keys() == b.keys()
-    x, y = (torch.cat([each[name].flatten().double() for name in a]) for each in (a, b))
-    assert y.norm() > 0
-    return float((x - y).norm() / y.norm())
+    size = sum(b[name].double().square().sum() for name in b)
+    assert size > 0
+    return float((sum((a[name].double() - b[name]).square().sum() for name in a) / size).sqrt())

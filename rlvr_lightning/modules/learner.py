@@ -74,6 +74,12 @@ class Learner(ModelModule):
         trainer = self.trainer
         require(not trainer.gradient_clip_val, "Set --model.max_grad_norm, not --trainer.gradient_clip_val.")
         require(trainer.accumulate_grad_batches == 1, "Raise --data.tasks_per_step, not accumulate_grad_batches.")
+        require(
+            isinstance(trainer.val_check_interval, int)
+            and trainer.val_check_interval > 0
+            or trainer.val_check_interval == 1,
+            "--trainer.val_check_interval is the number of steps between evaluations. Give a whole number above 0.",
+        )
         require(trainer.max_steps != 0, "--trainer.max_steps must be at least 1. To score a model, use validate.")
         require(
             trainer.max_steps > 0 or trainer.max_epochs in (-1, 1000),  # 1000 is Lightning's value for "unset"
