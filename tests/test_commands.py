@@ -182,7 +182,7 @@ def test_help_lists_the_options_of_a_class(cli):
     assert all(name in cli("fit", "--model.help", "GRPO")[1] for name in ("group_size", "lora_rank", "epsilon"))
 
 
-@pytest.mark.parametrize("name", [name for name in shipped() if "model" in read_config(find_config(name))])
+@pytest.mark.parametrize("name", [name for name in shipped() if "data" in read_config(find_config(name))])
 def test_shipped_configs_parse(cli, name):
     code, out, err = cli("fit", "--config", name, "--print_config")
     assert code == 0 and yaml.safe_load(out)["model"]["init_args"]["model_name_or_path"], err

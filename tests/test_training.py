@@ -101,13 +101,12 @@ def test_bf16_mixed_reaches_every_tensor_and_sees_new_weights(fit, grpo, lora_ra
     ("options", "fix"),
     [
         ({"precision": "bf16-true"}, "bf16-mixed"),
-        ({"gradient_clip_val": 1.0}, "max_grad_norm"),
         ({"steps": 0}, "validate"),
         ({"steps": -1, "max_epochs": 2}, "max_steps"),
     ],
 )
 def test_trainer_settings_that_would_mislead_are_refused(fit, grpo, options, fix):
-    with pytest.raises(Exception, match=f"{fix}|gradient clipping"):
+    with pytest.raises(UserError, match=fix):
         fit(grpo(), **options)
 
 

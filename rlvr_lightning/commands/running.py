@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import yaml
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.callbacks import CollapseWarnings, Progress
 from rlvr_lightning.callbacks.folder import CONFIG, new_folder, resumed_folder, set_run_folder
+from rlvr_lightning.commands.loggers import close, make_loggers, make_room
 from rlvr_lightning.commands.settings import CALLBACKS, Settings
-from rlvr_lightning.errors import UserError, brief
+from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.files import write_text
 from rlvr_lightning.modules import FullySharded
 
@@ -28,7 +29,10 @@ def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
     options = settings.build("trainer").as_dict()
     is_new = resumed is None and rank_zero_only.rank == 0
     folder = new_folder(root, settings.name if fitting else settings.command) if is_new else resumed or Path(root)
+    loggers: list[Logger] = []
     try:
+        loggers = _loggers(settings, options["logger"], folder)
+        options["logger"] = loggers or False
         trainer = _trainer(settings, options, folder)
         set_run_folder(trainer, folder)
         if is_new:
@@ -38,6 +42,18 @@ def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
         if is_new and not any(folder.glob("*.ckpt")) and not any(folder.rglob("*.json*")):
             shutil.rmtree(folder, ignore_errors=True)
         raise
+    finally:
+        close(loggers)
+
+
+def _loggers(settings: Settings, given: Any, folder: Path) -> list[Logger]:
+    """Those of --trainer.logger and those of --loggers. With neither, a fit gets TensorBoard."""
+    if given is False:
+        return []
+    own = [] if given in (None, True) else [given] if isinstance(given, Logger) else list(given)
+    names = settings.config.loggers or (["tensorboard"] if settings.command == "fit" and not own else [])
+    step = settings.checkpoint["global_step"] if settings.checkpoint else None
+    return [*map(make_room, own), *make_loggers(names, folder, step, settings.resolved)]
 
 
 def write_config(settings: Settings, folder: Path) -> None:
@@ -46,6 +62,8 @@ def write_config(settings: Settings, folder: Path) -> None:
 
 def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Trainer:
     fitting = settings.command == "fit"
+    require(not options["gradient_clip_val"], "Set --model.max_grad_norm, not --trainer.gradient_clip_val.")
+    require(options["accumulate_grad_batches"] == 1, "Raise --data.tasks_per_step, not accumulate_grad_batches.")
     given = options["callbacks"] or []
     callbacks = list(given) if isinstance(given, list) else [given]
     for key in CALLBACKS if fitting else ["eval"]:
@@ -55,10 +73,6 @@ def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Train
         callbacks.append(CollapseWarnings())
     if options["enable_progress_bar"] is not False:
         callbacks.insert(0, Progress())
-    if options["logger"] in (None, True):
-        # On resume, TensorBoard hides what a killed run logged after its checkpoint.
-        purge = settings.checkpoint["global_step"] + 1 if settings.checkpoint else None
-        options["logger"] = fitting and TensorBoardLogger(folder, "", "", default_hp_metric=False, purge_step=purge)
     if options["strategy"] in ("fsdp", "fsdp2"):
         options["strategy"] = FullySharded()
     if options["accelerator"] == "auto" and not torch.cuda.is_available():

@@ -72,8 +72,6 @@ class Learner(ModelModule):
         if stage != "fit":
             return
         trainer = self.trainer
-        require(not trainer.gradient_clip_val, "Set --model.max_grad_norm, not --trainer.gradient_clip_val.")
-        require(trainer.accumulate_grad_batches == 1, "Raise --data.tasks_per_step, not accumulate_grad_batches.")
         require(
             isinstance(trainer.val_check_interval, int)
             and trainer.val_check_interval > 0
