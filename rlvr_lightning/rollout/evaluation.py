@@ -31,6 +31,7 @@ def prediction(episode: Episode) -> dict[str, Any]:
         "id": episode.task["id"],
         "messages": episode.messages,
         "completion": episode.replies[-1],
+        "num_turns": len(episode.turns),
         "num_tokens": episode.num_tokens,
         "cut_off": episode.cut_off,
         "reward": episode.score.reward,
