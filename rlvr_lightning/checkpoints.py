@@ -1,5 +1,6 @@
 """The checkpoint file: Lightning's own dict, with one more entry that lets it stand alone."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,26 @@ from rlvr_lightning.files import replacing
 
 KEY = "rlvr_lightning"
 FORMAT = 1
+RECORD = {"config": dict, "base": str, "blueprint": dict, "origin": dict, "stop_ids": list, "trust_remote_code": bool}
+
+_SECRET_NAME = re.compile(
+    r"(?i)(.*[_-])?(api[_-]?key|secret|password|authorization|credentials?|(access|private|secret)[_-]key"
+    r"|(access|api|auth|bearer|hf|hub|session)[_-]?token)|token"
+)
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^\s/]+@|(?<=[?&])(?i:[\w-]*(key|token|secret|password|sig|signature|credential))=[^\s&]*"
+    r"|\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{0,200}[A-Za-z0-9]{20}[\w-]*"
+)
+
+
+def without_secrets(value: Any) -> Any:
+    """Plain data less the texts named like a key, the credentials in URLs, and Hub or OpenAI tokens anywhere."""
+    if isinstance(value, dict):
+        secret = [key for key, item in value.items() if isinstance(item, str) and _SECRET_NAME.fullmatch(str(key))]
+        return {key: without_secrets(item) for key, item in value.items() if key not in secret}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    return _SECRET_TEXT.sub("", value) if isinstance(value, str) else value
 
 
 def read_checkpoint(path: str | Path, mmap: bool = True) -> dict[str, Any]:
@@ -31,6 +52,9 @@ def read_checkpoint(path: str | Path, mmap: bool = True) -> dict[str, Any]:
         f"{path} has checkpoint format {record['format']}, from rlvr-lightning {record.get('version')}. "
         f"This version reads up to format {FORMAT}: upgrade rlvr-lightning.",
     )
+    odd = [key for key, kind in RECORD.items() if not isinstance(record.get(key), kind)]
+    odd += [key for key in ("state_dict", "global_step", "callbacks") if key not in checkpoint]
+    require(not odd, f"{path} is damaged: it lacks {', '.join(odd)}. Use the run's other checkpoint.")
     return checkpoint
 
 

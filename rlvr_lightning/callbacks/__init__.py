@@ -2,8 +2,9 @@
 
 from rlvr_lightning.callbacks.collapse import CollapseWarnings
 from rlvr_lightning.callbacks.greedy_eval import GreedyEval
+from rlvr_lightning.callbacks.hub_push import HubPush
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.run_log import RunLog
 from rlvr_lightning.callbacks.saving import Checkpoints
 
-__all__ = ["Checkpoints", "CollapseWarnings", "GreedyEval", "Progress", "RunLog"]
+__all__ = ["Checkpoints", "CollapseWarnings", "GreedyEval", "HubPush", "Progress", "RunLog"]

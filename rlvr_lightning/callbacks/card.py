@@ -9,15 +9,21 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from rlvr_lightning.callbacks.scores import score_rows
-from rlvr_lightning.checkpoints import KEY
+from rlvr_lightning.checkpoints import KEY, without_secrets
 
+# What the front matter takes from a base model's card, and in what form.
+FRONT = {
+    "base_model": r"(\w[\w.-]*/)?\w[\w.-]*",
+    "license": r"[\w.+-]+",
+    "license_name": r"[\w .+-]+",
+    "license_link": r"https?://[^\s<>\"`]+|\w[\w.-]*",
+}
 USAGE = """\
-from {library} import {loader}
-from transformers import AutoTokenizer
+{imports}
 
 name = {name}
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = {loader}.from_pretrained(name)
+{load}
 messages = {messages}
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
 output = model.generate(
@@ -26,9 +32,20 @@ output = model.generate(
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))"""
 
 
-def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None) -> str:
-    record, step = checkpoint[KEY], checkpoint["global_step"]
-    config, origin, messages = record["config"], record["origin"], record["example"]["messages"]
+def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_base: str | None) -> str:
+    """`hub_base` is the model that the run started from, if that is on the Hub."""
+    record, step = checkpoint[KEY], int(checkpoint["global_step"])
+    config, origin = without_secrets(record["config"]), record["origin"]
+    messages = [{key: str(message[key]) for key in ("role", "content")} for message in record["example"]["messages"]]
+    origin = origin | ({"base_model": hub_base} if adapter or hub_base else {})
+    origin = {key: origin[key] for key, form in FRONT.items() if re.fullmatch(form, str(origin.get(key) or ""))}
+    base = _word(origin.get("base_model") or PurePath(record["base"]).name)
+    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    load = "model = AutoModelForCausalLM.from_pretrained(name)"
+    if adapter:
+        imports, note = f"from peft import PeftModel\n{imports}", "" if hub_base else "  # the base model's folder"
+        load = f'base = "{base}"{note}\n'
+        load += "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), name)"
     algorithm, task = _word(config["model"]["class_path"].rpartition(".")[2]), _word(record["environment"])
     front = ModelCardData(
         library_name="peft" if adapter else "transformers",
@@ -37,15 +54,14 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None) -> str:
         **origin,
     )
     usage = USAGE.format(
-        library="peft" if adapter else "transformers",
-        loader="AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM",
+        imports=imports,
+        load=load,
         name=json.dumps(repo_id) if repo_id else '"."  # this folder',
         messages=json.dumps(messages, indent=4, ensure_ascii=False),
         limit=int((config.get("eval") or {}).get("max_new_tokens") or checkpoint["hyper_parameters"]["max_new_tokens"]),
         stop_ids=[int(token) for token in record["stop_ids"]],
     )
     recipe = {part: _without_paths(config[part]) for part in ("seed_everything", "model", "data") if part in config}
-    base = _word(origin.get("base_model") or PurePath(record["base"]).name)
     sections = [
         f"---\n{front.to_yaml()}\n---",
         f"# {task}, trained with {algorithm}",
@@ -70,7 +86,7 @@ def _scores(history: dict[int, dict[str, float]], step: int) -> list[str]:
     if not history:
         return []
     steps = sorted({min(history), max(history)})
-    rows = [["Metric", *(f"Step {each}" for each in steps)], ["---"] * (len(steps) + 1)]
+    rows = [["Metric", *(f"Step {int(each)}" for each in steps)], ["---"] * (len(steps) + 1)]
     rows += [[f"`{_word(name)}`", *cells] for name, *cells in score_rows([history[each] for each in steps])]
     stale = "" if step in history else f" These weights, from step {step}, were not themselves scored."
     return [

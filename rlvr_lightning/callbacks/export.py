@@ -1,8 +1,10 @@
 """From a checkpoint to a Hugging Face folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from rlvr_lightning.callbacks.card import card
@@ -10,27 +12,34 @@ from rlvr_lightning.checkpoints import KEY
 from rlvr_lightning.engine import blueprint
 from rlvr_lightning.engine.loading import load_model, load_tokenizer
 from rlvr_lightning.errors import require
-from rlvr_lightning.files import replacing
+from rlvr_lightning.files import replacing, write_json
+
+MANIFEST = "exported_files.json"
 
 
-def export(checkpoint: dict[str, Any], folder: Path, adapter: bool = False, repo_id: str | None = None) -> None:
-    """Write the whole model in fp32, or with `adapter` the peft adapter alone, with the tokenizer and a card.
+def export(
+    checkpoint: dict[str, Any],
+    folder: Path,
+    adapter: bool = False,
+    repo_id: str | None = None,
+    base: str | None = None,
+    trusted: bool = False,
+) -> None:
+    """Write the whole model in fp32, or with `adapter` the peft adapter alone, with the tokenizer, scores and a card.
 
     It works from the checkpoint and never from a live model, so merging is in fp32 on the unquantised base.
+    `base` is where that is now, if it has moved. A base model's own code runs only if it is `trusted`.
     """
+    check_export(checkpoint, adapter, base, trusted)
     record = checkpoint[KEY]
-    plan, trust = record["blueprint"], record["trust_remote_code"]
-    weights = {name.removeprefix("policy.model."): tensor for name, tensor in checkpoint["state_dict"].items()}
+    plan, own_code, base = record["blueprint"], bool(record["trust_remote_code"]), base or record["base"]
     adapted = blueprint.ADAPTER in plan
-    require(adapted or not adapter, "This run trained all weights, so it has no adapter. Export the whole model.")
-    model = load_model(record["base"], trust_remote_code=trust) if adapted or trust else blueprint.empty_model(plan)
-    if adapted:
-        model = blueprint.empty_adapter(plan, model)
-    blueprint.load_trained(model, weights)
-    tokenizer = load_tokenizer(record["base"], True) if trust else blueprint.tokenizer_of(plan)
-    if adapter:
-        model.peft_config["default"].base_model_name_or_path = record["base"]
-    else:
+    with torch.random.fork_rng(devices=[]):
+        model = load_model(base, trust_remote_code=own_code) if adapted or own_code else blueprint.empty_model(plan)
+        model = blueprint.empty_adapter(plan, model) if adapted else model
+    blueprint.load_trained(model, {k.removeprefix("policy.model."): v for k, v in checkpoint["state_dict"].items()})
+    tokenizer = load_tokenizer(base, True) if own_code else blueprint.tokenizer_of(plan)
+    if not adapter:
         model = model.merge_and_unload() if adapted else model
         # The scores are those of plain greedy decoding, so the base model's penalties and top-k must go.
         stop_ids = record["stop_ids"]
@@ -38,7 +47,51 @@ def export(checkpoint: dict[str, Any], folder: Path, adapter: bool = False, repo
         model.generation_config = GenerationConfig(
             eos_token_id=stop_ids, pad_token_id=pad, bos_token_id=tokenizer.bos_token_id
         )
+    # An adapter fits its very base alone: where that is a folder, the Hub model that it descends from will not do.
+    on_hub = record["base"] if record["base"] == record["origin"].get("base_model") else None
+    on_hub = on_hub if not adapted or Path(base).exists() else base
+    history = checkpoint["callbacks"].get("GreedyEval", {}).get("history", {})
     with replacing(folder) as draft:
         model.save_pretrained(draft, **({"save_embedding_layers": False} if adapter else {}))
         tokenizer.save_pretrained(draft)
-        (draft / "README.md").write_text(card(checkpoint, adapter, repo_id), encoding="utf-8")
+        if adapter:
+            settings = json.loads((draft / blueprint.ADAPTER).read_text(encoding="utf-8"))
+            write_json(draft / blueprint.ADAPTER, settings | {"base_model_name_or_path": on_hub})
+        if checkpoint["global_step"] in history:
+            write_json(draft / "metrics.json", history[checkpoint["global_step"]])
+        (draft / "README.md").write_text(card(checkpoint, adapter, repo_id, on_hub), encoding="utf-8")
+        write_manifest(draft)
+
+
+def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, trusted: bool) -> None:
+    record = checkpoint[KEY]
+    adapted, base = blueprint.ADAPTER in record["blueprint"], base or record["base"]
+    require(adapted or not adapter, "This run trained all weights, so it has no adapter. Export the whole model.")
+    require(
+        trusted or not record["trust_remote_code"],
+        f"The checkpoint asks to run the code that comes with {base} (trust_remote_code). "
+        "If you trust it, add --trust_checkpoint.",
+    )
+    require(
+        not (adapted or record["trust_remote_code"]) or not base.startswith(("/", ".")) or Path(base).is_dir(),
+        f"This checkpoint needs its base model, and there is no folder {base}. "
+        "Give its new place as --model_name_or_path.",
+    )
+
+
+def write_manifest(folder: Path) -> None:
+    write_json(folder / MANIFEST, sorted(_contents(folder)))
+
+
+def is_replaceable(folder: Path) -> bool:
+    """Whether `folder` is new, empty, or an earlier export to which nothing has been added."""
+    if not folder.is_dir():
+        return not folder.exists()
+    try:
+        return _contents(folder) <= set(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
+    except (OSError, TypeError, ValueError):
+        return not any(folder.iterdir())
+
+
+def _contents(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")} - {MANIFEST}

@@ -4,18 +4,23 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.callbacks.export import export
-from rlvr_lightning.callbacks.folder import BEST, LAST, MODEL, run_folder
+from rlvr_lightning.callbacks.folder import BEST, EVALUATIONS, LAST, MODEL, run_folder, step_of
 from rlvr_lightning.checkpoints import read_checkpoint
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import replacing
 from rlvr_lightning.modules.strategy import from_all_ranks
+
+# SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 def link(source: Path, target: Path) -> None:
@@ -30,7 +35,7 @@ def link(source: Path, target: Path) -> None:
 class Checkpoints(Checkpoint):
     """Saves `last.ckpt` at each evaluation and at the end, `best.ckpt` when GreedyEval says so, and then `model/`.
 
-    Ctrl-C or SIGTERM ends the run after the current step, with a checkpoint. A second Ctrl-C ends it at once.
+    Ctrl-C, SIGTERM or SIGUSR1 ends the run after this step, with a checkpoint. A second Ctrl-C ends it at once.
 
     Args:
         every_n_steps: Also save `last.ckpt` this often.
@@ -46,38 +51,61 @@ class Checkpoints(Checkpoint):
 
     def request(self, best: bool) -> None:
         """Save once the other callbacks have had their turn. Lightning calls `Checkpoint` callbacks last."""
-        self._due, self._best = True, best
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.signal = self._heard = 0
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:  # Lightning restores the earlier handlers when it is done
-                signal.signal(number, self._hear)
-        self._save(trainer)
+        self._due, self._best = True, self._best or best
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.ckpt_path and trainer.is_global_zero and not (run_folder(trainer) / BEST).exists():
-            self._bring_best(Path(trainer.ckpt_path), run_folder(trainer))
+        self.signal, self._heard, self.saved_step = 0, 0, None
+        require(
+            len(set(from_all_ranks(trainer.ckpt_path is None))) == 1,
+            "Only some nodes have the checkpoint to resume from. Put the run on a file system that all can read.",
+        )
+        if trainer.is_global_zero:
+            (run_folder(trainer) / EVALUATIONS).mkdir(exist_ok=True)  # it marks a run's own folder
+            if trainer.ckpt_path:
+                self._restore_best(Path(trainer.ckpt_path), run_folder(trainer) / BEST)
 
-    def _bring_best(self, resumed: Path, folder: Path) -> None:
-        """A run that goes on in a new folder takes its best checkpoint along."""
-        state = read_checkpoint(resumed)["callbacks"].get("GreedyEval", {})
+    def _restore_best(self, resumed: Path, best: Path) -> None:
+        """The run may have been killed before it named its best checkpoint, or may be going on in a new folder."""
+        step = read_checkpoint(resumed)["callbacks"].get("GreedyEval", {}).get("best_step")
+        if step is None or step_of(best) == step:
+            return
         for path in resumed, resumed.with_name(BEST):
-            if path.is_file() and read_checkpoint(path)["global_step"] == state.get("best_step"):
-                return link(path, folder / BEST)
-        log.warning(f"There is no {BEST} beside {resumed}. Unless the run beats it, model/ will hold the last weights.")
-        return None
+            if step_of(path) == step:
+                with replacing(best) as draft:
+                    shutil.copyfile(path, draft)
+                return
+        log.warning(f"There is no {BEST} of step {step} beside {resumed}, so model/ may not get the best weights.")
+
+    def listen(self) -> None:
+        """Take the signals over, from on_train_start. Lightning puts the earlier handlers back when it is done."""
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:
+                signal.signal(number, self._hear)
 
     def _hear(self, number: int, frame: Any) -> None:
         if self._heard == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._heard = number
-        os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")  # print is not re-entrant
+        if rank_zero_only.rank == 0:
+            with suppress(OSError):  # the terminal may be gone. Not print, which is not re-entrant.
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
+
+    def interrupted(self, trainer: Trainer) -> bool:
+        """Whether any rank has had a signal; if so the run will save and stop. All ranks must ask together."""
+        if trainer.global_step != trainer.max_steps:  # after the last step, the run may as well finish
+            self.signal = max(from_all_ranks(self._heard))
+        if self.signal:
+            trainer.should_stop = self._due = True
+        return bool(self.signal)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.listen()
+        self.interrupted(trainer)
+        self._save(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.signal = max(from_all_ranks(self._heard))
-        trainer.should_stop |= bool(self.signal)
-        self._due |= bool(self.signal or self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
+        self.interrupted(trainer)
+        self._due |= bool(self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
         self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -92,10 +120,10 @@ class Checkpoints(Checkpoint):
             logger.save()
             if trainer.is_global_zero and hasattr(getattr(logger, "experiment", None), "flush"):
                 logger.experiment.flush()  # type: ignore[attr-defined]
-        # Best comes first: a run killed in between resumes from the older last.ckpt, and arrives here again.
-        trainer.save_checkpoint(folder / (BEST if self._best else LAST), weights_only=False)
+        # Last comes first: a run killed in between can make best.ckpt from it, and best is never ahead of last.
+        trainer.save_checkpoint(folder / LAST, weights_only=False)
         if self._best and trainer.is_global_zero:
-            link(folder / BEST, folder / LAST)
+            link(folder / LAST, folder / BEST)
         self._due = self._best = False
         self.saved_step = trainer.global_step
 
@@ -103,5 +131,7 @@ class Checkpoints(Checkpoint):
         if trainer.is_global_zero and not self.signal:
             folder = run_folder(trainer)
             if not (folder / LAST).exists():  # resumed with no steps left to take
-                link(Path(str(trainer.ckpt_path)), folder / LAST)
-            export(read_checkpoint(folder / (BEST if (folder / BEST).exists() else LAST)), folder / MODEL)
+                with replacing(folder / LAST) as draft:
+                    shutil.copyfile(str(trainer.ckpt_path), draft)
+            best = read_checkpoint(folder / (BEST if (folder / BEST).exists() else LAST))
+            export(best, folder / MODEL, base=pl_module.model_name_or_path, trusted=pl_module.trust_remote_code)

@@ -15,19 +15,20 @@ import transformers
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from rlvr_lightning.callbacks import Checkpoints, GreedyEval, RunLog
-from rlvr_lightning.checkpoints import KEY
+from rlvr_lightning.callbacks import Checkpoints, GreedyEval, HubPush, RunLog
+from rlvr_lightning.checkpoints import KEY, without_secrets
 from rlvr_lightning.cli import COMMANDS
-from rlvr_lightning.commands.stored import foreign_names, open_checkpoint, stored_config
+from rlvr_lightning.commands.loggers import Name
+from rlvr_lightning.commands.stored import foreign_names, open_checkpoint, own_settings, stored_config
 from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_config
 from rlvr_lightning.engine.loading import native_bf16
-from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.model import ModelModule
 
-CALLBACKS = {"eval": GreedyEval, "checkpoints": Checkpoints, "log": RunLog}
-SECTIONS = ("seed_everything", "trainer", "model", "data", *CALLBACKS)
+CALLBACKS = {"eval": GreedyEval, "checkpoints": Checkpoints, "log": RunLog, "hub": HubPush}
+SECTIONS = ("seed_everything", "trainer", "model", "data", "loggers", *CALLBACKS)
 EPILOG = """\
 The model's and the data's options depend on their classes. List them with, for example,
 --model.help GRPO or --data.help CountdownDataModule, and see all values in force with --print_config.
@@ -51,7 +52,7 @@ def parse(parser: ArgumentParser, argv: list[str]) -> Any:
 def _refuse(parser: ArgumentParser, error: Exception) -> NoReturn:
     lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
     lines = [line[:300] for line in lines if not re.search(r"NoneType|^(Subtypes|Errors|Given value)", line)]
-    raise UserError(f"{' '.join(lines[:6])}\nSee: {parser.prog} --help") from error
+    raise UserError(f"{without_secrets(' '.join(lines[:6]))}\nSee: {parser.prog} --help") from error
 
 
 class Settings(LightningCLI):
@@ -76,7 +77,9 @@ class Settings(LightningCLI):
         self.checkpoint: dict[str, Any] | None = None
         if known.ckpt_path:
             self.ckpt_path, self.checkpoint = open_checkpoint(known.ckpt_path)
-            configs.insert(0, stored_config(self.checkpoint, known.ckpt_path, command, known.trust_checkpoint))
+            own = own_settings(configs, flags)
+            stored = stored_config(self.checkpoint, known.ckpt_path, command, known.trust_checkpoint, own)
+            configs.insert(0, {key: stored[key] for key in SECTIONS if key in stored})
         self._argv = [*(f"--config={json.dumps(config)}" for config in configs), *flags]
         super().__init__(
             ModelModule,
@@ -100,6 +103,7 @@ class Settings(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint: a path, or hf://OWNER/REPO/last.ckpt.")
         parser.add_argument("--trust_checkpoint", action="store_true", help="Run the code that the checkpoint names.")
+        parser.add_argument("--loggers", type=Name, nargs="+", help="Where curves go. By default, tensorboard.")
         self._add_own(parser)
         parser.add_subclass_arguments(ModelModule, "model", required=False, fail_untyped=False)
         parser.add_subclass_arguments(EnvironmentDataModule, "data", required=False, fail_untyped=False)
@@ -154,7 +158,10 @@ class Settings(LightningCLI):
             for key, value in arguments.items():
                 if key.endswith(("_file", "_path", "adapter")) and isinstance(value, str) and Path(value).exists():
                     arguments[key] = str(Path(value).absolute())
-        return {key: config[key] for key in SECTIONS if key in config}
+        config = {key: config[key] for key in SECTIONS if key in config}
+        if (cleared := without_secrets(config)) != config:
+            log.warning("A key or password in the settings is not saved. Give it again when you use a checkpoint.")
+        return cleared
 
     @property
     def needs_trust(self) -> bool:

@@ -1,6 +1,7 @@
 """All of a model but its trained weights, so that a checkpoint can rebuild it on another machine."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,34 +16,48 @@ from transformers.initialization import no_init_weights
 from rlvr_lightning.engine.loading import load_tokenizer
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.sharding import like
-from rlvr_lightning.errors import require
+from rlvr_lightning.errors import UserError, require
 
 Blueprint = dict[str, Tensor]
 """File names and their bytes: the model's config, the tokenizer, and the adapter's config if there is one."""
 
 ADAPTER = "adapter_config.json"
+FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken|codes|spm|vocab|bpe)")
+# Entries through which transformers or peft would import a module, fetch a kernel or open another file.
+POINTERS = re.compile(
+    r"auto_map(ping)?|custom_pipelines|_?(attn|experts)_implementation\w*|quantization_config|megatron_\w+"
+    r"|transformers_weights|init_inputs|\w+_files?|\w*name_or_path"
+)
 
 
 def draw(policy: Policy, tokenizer: Any) -> Blueprint:
     with tempfile.TemporaryDirectory() as name:
         folder, network = Path(name), policy.network
         tokenizer.save_pretrained(folder)
-        config = json.loads(network.config.to_json_string())
-        config.pop("quantization_config", None)
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(network.config.to_json_string())
         (folder / "generation_config.json").write_text(network.generation_config.to_json_string())
         if policy.model is not network:
             policy.model.peft_config["default"].save_pretrained(name)
-        files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.suffix != ".py"]
-        return {file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8) for file in files}
+        files = [file for file in sorted(folder.iterdir()) if file.is_file() and FILE_NAME.fullmatch(file.name)]
+        return {f.name: torch.frombuffer(bytearray(_inert(f.name, f.read_bytes())), dtype=torch.uint8) for f in files}
+
+
+def _inert(name: str, data: bytes) -> bytes:
+    if not name.lower().endswith("config.json"):
+        return data
+    try:
+        config = json.loads(data, object_hook=lambda each: {k: v for k, v in each.items() if not POINTERS.fullmatch(k)})
+    except ValueError as error:
+        raise UserError(f"The checkpoint's {name} is damaged. Use the run's other checkpoint.") from error
+    return json.dumps(config).encode()
 
 
 @contextmanager
 def _folder(blueprint: Blueprint) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in blueprint.items():
-            require(Path(name).name == name and not name.endswith(".py"), f"The checkpoint has a stray file, {name!r}.")
-            (Path(folder) / name).write_bytes(data.numpy().tobytes())
+            require(FILE_NAME.fullmatch(name), f"The checkpoint holds a file that no run writes, {name!r}.")
+            (Path(folder) / name).write_bytes(_inert(name, data.numpy().tobytes()))
         yield folder
 
 
@@ -55,10 +70,7 @@ def empty_model(blueprint: Blueprint) -> Any:
     """The architecture, with weights yet to be loaded."""
     with _folder(blueprint) as folder, no_init_weights():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # Naming the attention keeps the config from naming a kernel to download.
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False, attn_implementation=None
-        )
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.generation_config = GenerationConfig.from_pretrained(folder)
     model.tie_weights()
     return model
@@ -69,8 +81,8 @@ def empty_adapter(blueprint: Blueprint, base: Any) -> Any:
 
     with _folder(blueprint) as folder:
         config = LoraConfig.from_pretrained(folder)
-    config.inference_mode, config.megatron_config = False, None  # the latter imports a module by name
-    config.base_model_name_or_path = None
+    require(type(config) is LoraConfig, "The checkpoint's adapter is not a LoRA adapter.")
+    config.inference_mode = False
     return get_peft_model(base, config)
 
 

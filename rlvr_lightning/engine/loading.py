@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from huggingface_hub import ModelCard, hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import find_adapter_config_file
 
 from rlvr_lightning.errors import UserError, brief, require
 
@@ -52,7 +53,8 @@ def load_model(
     device: torch.device | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    options: dict[str, Any] = {}
+    # Left to the model's config, these could name a kernel to download and run.
+    options: dict[str, Any] = {} if trust_remote_code else {"attn_implementation": None, "experts_implementation": None}
     if quantization:
         require(
             find_spec("bitsandbytes"), "Quantization needs bitsandbytes. Install it, or unset --model.quantization."
@@ -66,6 +68,7 @@ def load_model(
             llm_int8_threshold=0.0,  # outlier columns would make a token's result depend on its batch
         )
     with loading(name):
+        require(not find_adapter_config_file(name), f"{name} holds an adapter. Give it as --model.adapter.")
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -100,10 +103,13 @@ def add_lora(model: Any, rank: int, alpha: float, targets: list[str] | None) -> 
 
 
 def load_adapter(model: Any, name: str) -> Any:
-    from peft import PeftModel
+    from peft import LoraConfig, PeftModel
 
     with loading(name, "--model.adapter"):
-        return PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+        config = LoraConfig.from_pretrained(name)
+        require(type(config) is LoraConfig, f"{name} is not a LoRA adapter. Set --model.adapter to one.")
+        config.megatron_config = None  # it would import a module by name
+        return PeftModel.from_pretrained(model, name, config=config, is_trainable=True, torch_device="cpu")
 
 
 def origin(name: str) -> dict[str, Any]:

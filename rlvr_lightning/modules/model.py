@@ -13,14 +13,14 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch.nn.modules.module import _IncompatibleKeys
 
 from rlvr_lightning import __version__
-from rlvr_lightning.checkpoints import FORMAT, KEY, CheckpointFiles
+from rlvr_lightning.checkpoints import FORMAT, KEY, CheckpointFiles, without_secrets
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.engine import blueprint, loading, sharding
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.walk import checkpoint_layers
 from rlvr_lightning.environments import Environment, Episode
 from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
+from rlvr_lightning.modules.strategy import FullySharded, failing_together, from_all_ranks, hide_from_ddp, share_of
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.model_player import ModelPlayer
@@ -132,6 +132,8 @@ class ModelModule(LightningModule):
             )
         if trainer and isinstance(trainer.strategy, FullySharded):
             sharding.shard(self.policy, trainer.strategy.device_mesh["data_parallel"])
+        elif trainer and isinstance(trainer.strategy, DDPStrategy):
+            hide_from_ddp(self)
 
     def _load(self, device: torch.device, narrow: bool) -> tuple[Any, Any]:
         name, trust = self.model_name_or_path, self.trust_remote_code
@@ -170,10 +172,11 @@ class ModelModule(LightningModule):
     ) -> list[Episode]:
         """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back."""
         own = episodes[share_of(len(episodes), self.global_rank, self.trainer.world_size)]
-        with self.player(temperature, max_new_tokens, keep=environment.max_turns > 1) as player:
-            loop.unroll(environment, player, own)
-            self.tokens_computed = player.sampler.computed
-        loop.score(environment, own)
+        with failing_together():
+            with self.player(temperature, max_new_tokens, keep=environment.max_turns > 1) as player:
+                loop.unroll(environment, player, own)
+                self.tokens_computed = player.sampler.computed
+            loop.score(environment, own)
         return [episode for share in from_all_ranks(own) for episode in share]
 
     def validation_step(self, batch: Any) -> None:
@@ -198,7 +201,7 @@ class ModelModule(LightningModule):
             "version": __version__,
             "config": self.config or {"model": _spec(self), "data": _spec(self.data)},
             "base": self.model_name_or_path,
-            "trust_remote_code": self.trust_remote_code,
+            "trust_remote_code": bool(self.trust_remote_code),
             "blueprint": self._blueprint,
             "origin": self._origin,
             "stop_ids": sorted(self.chat.stop_ids),
@@ -217,7 +220,7 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
             kept[name] = json.loads(json.dumps(str(value) if isinstance(value, Path) else value))
         except TypeError:
             continue
-    return kept
+    return without_secrets(kept)
 
 
 def _spec(part: Any) -> dict[str, Any]:
