@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -32,7 +33,7 @@ class Case(NamedTuple):
 CASES = {
     "base": Case("countdown", False, 48, "trl"),
     "trained": Case("countdown", True, 24, "trl"),
-    "tictactoe": Case("tictactoe", True, 32, "plain", lora_rank=8),
+    "tictactoe": Case("tictactoe", False, 64, "plain", lora_rank=8),
 }
 
 
@@ -42,31 +43,24 @@ def run(work: Path, *command: Any) -> None:
             sys.exit(f"A step of the benchmark failed. See {log.name}")
 
 
-def trained_model(task: str, options: argparse.Namespace) -> Path:
-    """Train the case's model from its frozen config, unless that is done."""
-    work, command = options.work, ("-m", "rlvr_lightning")
-    folder = work / f"{task}-1"
-    if (folder / "model").exists():
-        return folder / "model"
-    print(f"Training the {task} model...", file=sys.stderr)
-    if (folder / "last.ckpt").exists():
-        run(work, *command, "fit", "--ckpt_path", folder / "last.ckpt")
-        return folder / "model"
-    if folder.exists():
-        sys.exit(f"{folder} holds a run that saved nothing. Delete it.")
-    file = options.puzzles
-    if task == "tictactoe":
-        file = work / "games.jsonl"
-        run(work, *command, "collect", "--data=TicTacToeDataModule", "--player=solver", "--count=72", "--output", file)
-    flags = ["--model.model_name_or_path", options.model, "--trainer.default_root_dir", work]
-    flags += ["--data.train_file", file] if file else []
-    run(work, *command, "fit", "--config", HERE / "frozen" / f"{task}.yaml", *flags)
+def trained_model(options: argparse.Namespace) -> Path:
+    """Train the Countdown model from its frozen config, unless that is done."""
+    folder = options.work / "countdown-1"
+    if not (folder / "model").exists():
+        print("Training the Countdown model...", file=sys.stderr)
+        flags = ["--config", HERE / "frozen" / "countdown.yaml", "--model.model_name_or_path", options.model]
+        flags += ["--trainer.default_root_dir", options.work, "--data.train_file", options.puzzles or "null"]
+        if (folder / "last.ckpt").exists():
+            flags = ["--ckpt_path", folder / "last.ckpt"]
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+        run(options.work, "-m", "rlvr_lightning", "fit", *flags)
     return folder / "model"
 
 
 def measure(name: str, side: str, options: argparse.Namespace) -> dict[str, Any]:
     case, path = CASES[name], options.work / f"{name}-{side}.json"
-    model = trained_model(case.task, options) if case.trained else options.model
+    model = trained_model(options) if case.trained else options.model
     spec = {**case._asdict(), "side": side, "model": str(model)}
     spec |= {key: getattr(options, key) for key in ("puzzles", "steps", "precision")}
     if side == "trl":

@@ -8,6 +8,7 @@ import time
 from statistics import fmean
 from typing import Any
 
+import scripted_play
 import torch
 
 from rlvr_lightning.datamodules import CountdownDataModule, EnvironmentDataModule, TicTacToeDataModule
@@ -45,6 +46,8 @@ def ours(spec: dict[str, Any]) -> dict[str, Any]:
             marks.append(now())
             steps.append(outputs["metrics"])
 
+    if spec["task"] == "tictactoe":
+        scripted_play.install()
     module = (CISPO if spec["task"] == "tictactoe" else GRPO)(
         spec["model"],
         group_size=GROUP_SIZE,

@@ -62,12 +62,15 @@ class EnvironmentDataModule(LightningDataModule):
     def identity(self, task: Task) -> Hashable:
         return self.environment.identity(task)
 
-    def read_tasks(self, path: str, parser: Environment | None = None) -> list[Task]:
+    def read_tasks(self, path: str) -> list[Task]:
         """A file's tasks, with distinct ids."""
+        return self._parse(path, self.environment)
+
+    def _parse(self, path: str, parser: Environment) -> list[Task]:
         tasks: dict[str, Task] = {}
         for where, row in read_rows(path):
             try:
-                task = (parser or self.environment).parse_task(row)
+                task = parser.parse_task(row)
             except KeyError as error:
                 raise UserError(f"{where}: the row has no {error}. Add that field.") from error
             except (TypeError, ValueError) as error:

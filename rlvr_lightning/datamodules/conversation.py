@@ -57,7 +57,7 @@ class ConversationDataModule(EnvironmentDataModule):
 
     def load_train(self) -> list[Task]:
         require(self.train_file, "SFT needs conversations. Set --data.train_file.")
-        return self.read_tasks(str(self.train_file), Imitation())
+        return self._parse(str(self.train_file), Imitation())
 
     def identity(self, task: Task) -> Hashable:
         if isinstance(self.environment, Imitation):
