@@ -1,25 +1,54 @@
 """rlvr-lightning validate"""
 
+from functools import partial
 from pathlib import Path
 
 from rlvr_lightning.callbacks import GreedyEval
+from rlvr_lightning.callbacks.folder import new_folder
 from rlvr_lightning.callbacks.scores import print_scores
 from rlvr_lightning.checkpoints import KEY
-from rlvr_lightning.commands.running import running
+from rlvr_lightning.commands.players import add_player_arguments, other_player, player_name, progress_lines
+from rlvr_lightning.commands.running import running, write_config
 from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.errors import log
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.evaluation import evaluate
 
 
 def main(argv: list[str], command: str = "validate") -> None:
-    settings = Settings(command, argv)
+    settings = Settings(command, argv, add_player_arguments)
+    if player_name(settings) != "model":
+        _score_player(settings)
+        return
     module = settings.module
     prepare_data(settings)
     with running(settings) as (trainer, folder):
         getattr(trainer, command)(module, datamodule=settings.data, ckpt_path=settings.ckpt_path, verbose=False)
     if trainer.is_global_zero:
         scores = next(callback for callback in vars(trainer)["callbacks"] if isinstance(callback, GreedyEval))
-        print_scores({"test" if command == "test" else "dev": scores.latest})
-        print(f"\nWrote predictions.jsonl and metrics.json in {folder}")
+        _report("test" if command == "test" else "dev", scores.latest, folder)
+
+
+def _score_player(settings: Settings) -> None:
+    """The solver, the random player and an endpoint need no trainer."""
+    player, data = other_player(settings), settings.data
+    prepare_data(settings)
+    tasks, show = data.test_tasks if settings.command == "test" else data.dev_tasks, progress_lines()
+    folder = new_folder(settings.config.trainer.default_root_dir, settings.command)
+    try:
+        play = partial(loop.play, data.environment, player)
+        result = evaluate(data.environment, play, tasks, lambda done, total: show(len(done), total))
+    except BaseException:
+        folder.rmdir()
+        raise
+    write_config(settings, folder)
+    result.write(folder)
+    _report(player_name(settings), result.metrics, folder)
+
+
+def _report(title: str, metrics: dict[str, float], folder: Path) -> None:
+    print_scores({title: metrics})
+    print(f"\nWrote predictions.jsonl and metrics.json in {folder}")
 
 
 def prepare_data(settings: Settings) -> None:

@@ -86,7 +86,7 @@ def collect(
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another output.") from error
     with lock:
-        identity = {**settings, "the seed": seed, "the tasks": derive(json_line(list(tasks)))}
+        identity = {"the seed": seed, "the tasks": derive(json_line(list(tasks))), **settings}
         journal = Journal(output.with_name(f"{output.name}.journal"), identity)
         # Shuffled, so that the first chunk shows the metrics of every kind of task.
         missing = [number for number in seeded(seed).sample(range(count), count) if number not in journal.finished]

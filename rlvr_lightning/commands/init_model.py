@@ -1,0 +1,117 @@
+"""rlvr-lightning init-model"""
+
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from pathlib import Path
+
+import torch
+from jsonargparse import ArgumentParser
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from rlvr_lightning.commands.settings import Settings
+from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
+from rlvr_lightning.errors import require
+from rlvr_lightning.files import replacing
+from rlvr_lightning.rollout.vocabulary import MIN_SIZE, texts_of, train_tokenizer
+
+TASKS = 200  # that the tokenizer learns from
+MAX_WEIGHTS = 500_000_000
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [rlvr-lightning]
+---
+
+# An untrained model
+
+Random weights and a small tokenizer, written by `rlvr-lightning init-model`.
+"""
+FILES = {
+    "README.md",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+
+
+@dataclass
+class Size:
+    """The shape of the model.
+
+    Args:
+        layers: Transformer layers.
+        width: The hidden size. The feed-forward layers are twice as wide.
+        heads: Attention heads.
+        vocabulary: The most tokens. An environment with few words gets fewer.
+        context: The most tokens in an episode.
+    """
+
+    layers: int = 3
+    width: int = 96
+    heads: int = 4
+    vocabulary: int = 1024
+    context: int = 2048
+
+    def __post_init__(self) -> None:
+        require(min(self.layers, self.width, self.heads, self.context) >= 1, "Every --size must be at least 1.")
+        require(self.width % (2 * self.heads) == 0, "--size.width must be a multiple of twice --size.heads.")
+        require(self.vocabulary >= MIN_SIZE, f"--size.vocabulary must be at least {MIN_SIZE}, to hold every byte.")
+        require(
+            self.width * (10 * self.width * self.layers + self.vocabulary) <= MAX_WEIGHTS,
+            f"That is over {MAX_WEIGHTS:,} weights. Lower --size.width or --size.layers.",
+        )
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--output", type=str, required=True, help="The model's folder.")
+    parser.add_class_arguments(Size, "size")
+
+
+def main(argv: list[str]) -> None:
+    settings = Settings("init-model", argv, add_arguments)
+    size, output = Size(**settings.config.size.as_dict()), Path(settings.config.output).resolve()
+    require(
+        not output.exists() or (output != Path.cwd() and _replaceable(output)),
+        f"{settings.config.output} is in use, or holds what init-model did not write. Choose another --output.",
+    )
+    tokenizer = train_tokenizer(_texts(settings.data), size.vocabulary)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=size.width,
+        intermediate_size=2 * size.width,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.heads,
+        max_position_embeddings=size.context,
+        initializer_range=(3 * size.width) ** -0.5,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    torch.manual_seed(settings.data.seed)
+    model = LlamaForCausalLM(config)
+    with replacing(output) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(CARD, encoding="utf-8")
+    print(f"Wrote a model with {model.num_parameters():,} weights and {len(tokenizer)} tokens to {output}")
+
+
+def _texts(data: EnvironmentDataModule) -> list[str]:
+    """From training tasks alone."""
+    tasks = list(islice(chain.from_iterable(map(data.train_tasks, count())), TASKS))
+    if isinstance(data, ConversationDataModule):
+        return [message["content"] for task in tasks for message in task["messages"]]
+    return texts_of(data.environment, tasks)
+
+
+def _replaceable(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    names = {path.name for path in folder.iterdir()}
+    return not names or (
+        "README.md" in names and names <= FILES and (folder / "README.md").read_bytes() == CARD.encode()
+    )
