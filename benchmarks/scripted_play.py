@@ -32,7 +32,8 @@ def install() -> None:
     def scripted_draw(draws: Draws, logits: Any, members: Any) -> None:
         draw(draws, logits, members)
         for index in (index for row in members for index in row):
-            ids = draws.samples[index].ids
-            ids[-1] = scripts[draws.requests[index].seed][len(ids) - 1]
+            if script := scripts.get(draws.requests[index].seed):  # the start-up probe has none
+                ids = draws.samples[index].ids
+                ids[-1] = script[len(ids) - 1]
 
     ModelPlayer.reply, Draws.draw = scripted_reply, scripted_draw
