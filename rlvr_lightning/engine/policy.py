@@ -21,6 +21,10 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.on_tree = False
+        for weight in self.parameters():
+            # Weights mapped from a file can be misaligned. The CPU then rounds otherwise than after a resume.
+            if weight.requires_grad and weight.data_ptr() % 64:
+                weight.data = weight.data.clone()
         self.eval()
 
     @property
