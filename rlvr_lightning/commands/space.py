@@ -54,7 +54,7 @@ python app.py
 """
 
 
-def write_space(checkpoint: dict[str, Any], folder: Path) -> None:
+def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False) -> None:
     """Write a Gradio Space that stands alone. It carries this package's source, since PyPI does not have it."""
     record, gradio = checkpoint[KEY], import_extra("gradio", "play").__version__
     data = json.loads(json.dumps(record["config"]["data"]))
@@ -65,7 +65,7 @@ def write_space(checkpoint: dict[str, Any], folder: Path) -> None:
         or record["environment"] == "Imitation",
         "This run was built in Python, so its checkpoint lacks the environment's settings. Train from a config.",
     )
-    from_files = any([arguments.pop(key, None) for key in SOURCES])  # noqa: C419 (pop them all)
+    sources = [arguments.pop(key, None) for key in SOURCES]
     limits = {key: checkpoint["hyper_parameters"].get(key) for key in ("max_new_tokens", "max_episode_tokens")}
     limits["max_new_tokens"] = (record["config"].get("eval") or {}).get("max_new_tokens") or limits["max_new_tokens"]
     model = {"model_name_or_path": "model", "trust_remote_code": record["trust_remote_code"], **limits}
@@ -80,14 +80,14 @@ def write_space(checkpoint: dict[str, Any], folder: Path) -> None:
         _copy(Path(rlvr_lightning.__file__).parent, draft)
         if licence := metadata.distribution(PROJECT).read_text("licenses/LICENSE"):
             (draft / "rlvr_lightning" / "LICENSE").write_text(licence, encoding="utf-8")
-        export(checkpoint, draft / "model")
+        export(checkpoint, draft / "model", trusted=trusted)
         files = {
             "README.md": README.format(front=yaml.safe_dump(front, sort_keys=False)),
             "app.py": APP,
             "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
             "requirements.txt": "".join(f"{line}\n" for line in sorted(needs)),
         }
-        if from_files and record["environment"] not in ("TicTacToe", "Countdown"):
+        if any(sources) and record["environment"] not in ("TicTacToe", "Countdown"):
             files["tasks.json"] = checkpoint[kind]["dev_tasks"]
             log.warning("tasks.json in the Space holds your dev set, answers included. Read it before you publish.")
         for name, text in files.items():

@@ -91,7 +91,7 @@ const OUTCOMES = {
 function message([role, text]) {
   const node = element("pre", "", text);
   node.dataset.role = role;
-  return node;
+  return role === "system" ? element("details", "", element("summary", "", "System prompt"), node) : node;
 }
 
 function showGroup(group, button) {

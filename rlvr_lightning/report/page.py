@@ -23,7 +23,7 @@ LEADING = (
     *("train/reward", "dev/exact/score", "dev/accuracy", "dev/score", "dev/reward", "train/equal_groups"),
     *("train/entropy", "train/reply_tokens", "train/loss", "dev/format_rate", "train/grad_norm"),
 )
-HEADLINE = re.compile(r"accuracy(/.*)?|pass@\d+|format_rate|(random|optimal)/(win|draw|loss)")
+HEADLINE = re.compile(r"accuracy(/.*)?|pass@\d+|(random|optimal)/(win|draw|loss)")
 
 
 def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
