@@ -56,6 +56,8 @@ def test_an_environment_in_a_file_works_in_every_command(run, cli):
     assert cli("fit", "--ckpt_path", last, "--trust_checkpoint", "--trainer.max_steps=3")[0] == 0
     assert len(rows("metrics")) == 3
     assert "accuracy" in run("validate", "guessing_game.yaml")
+    assert "Kept 2 of 2" in run("collect", "guessing_game.yaml", "--player=model", "--output=games.jsonl", "--count=2")
+    assert Path("games.jsonl").read_text().count("Guess my number") == 2
 
 
 def test_the_guessing_games_rules_and_that_they_need_no_torch():
