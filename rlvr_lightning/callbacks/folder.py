@@ -1,14 +1,19 @@
 """The run's folder, and the names in it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 
-from rlvr_lightning.errors import UserError
+from rlvr_lightning.checkpoints import read_checkpoint
+from rlvr_lightning.errors import UserError, require
 
 BEST, LAST, MODEL, CONFIG = "best.ckpt", "last.ckpt", "model", "config.yaml"
+EVALUATIONS, LOCK = "evaluations", ".lock"
 
 _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
 
@@ -28,10 +33,43 @@ def new_folder(root: str | Path, name: str) -> Path:
         raise UserError(f"Cannot make a folder in {root}: {error.strerror}. Set --trainer.default_root_dir.") from error
 
 
+def unused_folder(folder: Path) -> Path:
+    """Make `folder`, or take it over from a run that was killed before its first checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = {path.name for path in folder.iterdir()}
+    require(
+        not names or (LOCK in names and not names & {BEST, LAST, MODEL}),
+        f"{folder} holds other files, and no {LAST} to carry on from. Give --output an empty or new folder.",
+    )
+    return folder
+
+
 def resumed_folder(ckpt_path: str | Path | None) -> Path | None:
     """A run goes on in its own folder from its last.ckpt. From anywhere else it would undo later work."""
     path = Path(ckpt_path or "")
-    return path.parent if path.name == LAST and (path.parent / "evaluations").is_dir() else None
+    if path.name != LAST or not path.with_name(EVALUATIONS).is_dir():
+        return None
+    best, last = step_of(path.with_name(BEST)), step_of(path)
+    return None if (best or 0) > (last or 0) else path.parent  # an older copy was put in the place of last.ckpt
+
+
+def step_of(path: Path) -> int | None:
+    """A checkpoint's step. None if it is missing or damaged."""
+    try:
+        return read_checkpoint(path)["global_step"]
+    except UserError:
+        return None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. The system frees the lock when this process ends, however it ends."""
+    try:
+        held = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another run is writing to {folder}. Stop it first, or use another folder.") from None
+    with held:
+        yield
 
 
 def set_run_folder(trainer: Trainer, folder: Path) -> None:
@@ -49,4 +87,4 @@ def run_folder(trainer: Trainer) -> Path:
 
 
 def evaluation_folder(run: Path, step: int) -> Path:
-    return run / "evaluations" / f"step-{step:06d}"
+    return run / EVALUATIONS / f"step-{step:06d}"

@@ -1,7 +1,9 @@
 """metrics.jsonl and episodes.jsonl, and sample episodes for the loggers."""
 
 import json
+import os
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from rlvr_lightning.callbacks.folder import run_folder
 from rlvr_lightning.errors import require
-from rlvr_lightning.files import json_line, replacing
+from rlvr_lightning.files import json_line
 from rlvr_lightning.rollout.evaluation import prediction
 
 METRICS, EPISODES = "metrics.jsonl", "episodes.jsonl"
@@ -35,6 +37,12 @@ class RunLog(Callback):
         if trainer.is_global_zero:
             for name in METRICS, EPISODES:
                 _rewind(run_folder(trainer) / name, trainer.global_step)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.is_global_zero and trainer.state.fn == "fit":  # after a power cut too, the logs reach the checkpoint
+            for name in METRICS, EPISODES:
+                with (run_folder(trainer) / name).open("ab") as file:
+                    os.fsync(file.fileno())
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not trainer.is_global_zero:
@@ -63,9 +71,14 @@ def _append(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def _rewind(path: Path, step: int) -> None:
     """Drop what a killed run wrote after its checkpoint, a torn line included: those steps will come again."""
-    path.touch()
-    with replacing(path) as draft, path.open(encoding="utf-8") as old, draft.open("w", encoding="utf-8") as new:
-        new.writelines(line for line in old if line.endswith("\n") and json.loads(line)["step"] <= step)
+    with path.open("a+b") as file:
+        end = file.seek(0)
+        with suppress(ValueError):
+            for line in file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+                end += len(line)
+        file.truncate(end)
 
 
 def _show(trainer: Trainer, rows: list[dict[str, Any]]) -> None:

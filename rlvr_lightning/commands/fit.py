@@ -1,5 +1,6 @@
 """rlvr-lightning fit"""
 
+import argparse
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from rlvr_lightning.callbacks.scores import print_scores
 from rlvr_lightning.commands.running import running, write_config
 from rlvr_lightning.commands.settings import Settings
 
+OUTPUT = "The run's folder. If it has a last.ckpt the run carries on from there, so a restarted job loses nothing."
+
 
 class Announce(Callback):
     def __init__(self, settings: Settings, folder: Path) -> None:
@@ -21,6 +24,8 @@ class Announce(Callback):
         if trainer.is_global_zero:
             write_config(self.settings, self.folder)  # a resumed run's, now that its changes have been accepted
             devices = f"{trainer.world_size} x {pl_module.device.type}"
+            if self.settings.checkpoint:
+                print(f"Resuming after step {self.settings.checkpoint['global_step']}.")
             path = "token tree" if pl_module.policy.on_tree else "plain path"
             print(
                 f"{type(pl_module).__name__} on {devices}, {trainer.precision}, {path}. Run folder: {self.folder}",
@@ -28,23 +33,39 @@ class Announce(Callback):
             )
 
 
+def _resume(settings: Settings, folder: Path) -> str:
+    trust = ["--trust_checkpoint"] if settings.needs_trust else []
+    return shlex.join(["rlvr-lightning", "fit", "--ckpt_path", str(folder / LAST), *trust])
+
+
 def main(argv: list[str]) -> int:
-    settings = Settings("fit", argv)
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--output", type=Path)
+    output = early.parse_known_args(argv)[0].output
+    if output and (output / LAST).exists():
+        argv = [*argv, "--ckpt_path", str(output / LAST)]
+    settings = Settings("fit", argv, lambda parser: parser.add_argument("--output", type=str | None, help=OUTPUT))
     module, data = settings.module, settings.data
     data.setup("fit")
     if settings.checkpoint and (state := settings.checkpoint.get(type(data).__qualname__)):
         data.load_state_dict(state)  # a changed file is found before the model loads
-    with running(settings) as (trainer, folder):
+    with running(settings, output) as (trainer, folder):
         callbacks = vars(trainer)["callbacks"]
         callbacks.insert(0, Announce(settings, folder))
-        trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path)
+        except SystemExit as stop:  # Lightning's answer to a Ctrl-C that we did not catch
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                raise
+            if trainer.is_global_zero and (folder / LAST).exists():
+                print(f"\nStopped without saving. To resume from the last checkpoint:\n  {_resume(settings, folder)}")
+            raise KeyboardInterrupt from None
     if not trainer.is_global_zero:
         return 0
     scores, saver = (next(c for c in callbacks if isinstance(c, kind)) for kind in (GreedyEval, Checkpoints))
     trust = " --trust_checkpoint" if settings.needs_trust else ""
     if saver.signal:
-        print(f"\nSaved step {trainer.global_step}. To resume:")
-        print(f"  rlvr-lightning fit --ckpt_path {shlex.quote(str(folder / LAST))}{trust}")
+        print(f"\nSaved step {trainer.global_step}. To resume:\n  {_resume(settings, folder)}")
         return 128 + saver.signal
     first, best, last = min(scores.history), scores.best_step, max(scores.history)
     columns = {"before": first, f"best (step {best})": best} | ({} if last == best else {f"last (step {last})": last})

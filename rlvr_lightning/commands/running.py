@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.callbacks import CollapseWarnings, Progress
-from rlvr_lightning.callbacks.folder import CONFIG, new_folder, resumed_folder, set_run_folder
+from rlvr_lightning.callbacks.folder import CONFIG, locked, new_folder, resumed_folder, set_run_folder, unused_folder
 from rlvr_lightning.commands.loggers import close, make_loggers, make_room
+from rlvr_lightning.commands.ranks import check_launch, ending_ranks
 from rlvr_lightning.commands.settings import CALLBACKS, Settings
 from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.files import write_text
@@ -22,27 +23,38 @@ from rlvr_lightning.modules import FullySharded
 
 
 @contextmanager
-def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
+def running(settings: Settings, output: Path | None = None) -> Iterator[tuple[Trainer, Path]]:
     """A new folder is removed again if the run fails before it has a result."""
     fitting, root = settings.command == "fit", settings.config.trainer.default_root_dir
-    resumed = resumed_folder(settings.ckpt_path) if fitting else None
-    options = settings.build("trainer").as_dict()
-    is_new = resumed is None and rank_zero_only.rank == 0
-    folder = new_folder(root, settings.name if fitting else settings.command) if is_new else resumed or Path(root)
+    name, options = settings.name if fitting else settings.command, settings.build("trainer").as_dict()
+    folder, is_new = resumed_folder(settings.ckpt_path) if fitting else None, False
+    if rank_zero_only.rank:
+        folder = Path(root, name)  # never written to
+    elif output and folder != output:
+        folder = unused_folder(output)
+    elif folder is None:
+        folder, is_new = new_folder(root, name), True
+    options["default_root_dir"] = folder  # under SLURM, Lightning would resume from any hpc_ckpt in the shared root
+    held = ExitStack()
+    if fitting and rank_zero_only.rank == 0:
+        held.enter_context(locked(folder))
     loggers: list[Logger] = []
     try:
         loggers = _loggers(settings, options["logger"], folder)
         options["logger"] = loggers or False
         trainer = _trainer(settings, options, folder)
+        check_launch(trainer)
         set_run_folder(trainer, folder)
         if is_new:
             write_config(settings, folder)
-        yield trainer, folder
+        with ending_ranks(trainer):
+            yield trainer, folder
     except Exception:
         if is_new and not any(folder.glob("*.ckpt")) and not any(folder.rglob("*.json*")):
             shutil.rmtree(folder, ignore_errors=True)
         raise
     finally:
+        held.close()
         close(loggers)
 
 
@@ -80,5 +92,5 @@ def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Train
     fixed = {"inference_mode": False, "enable_model_summary": False, "enable_autolog_hparams": False}
     try:
         return Trainer(**options | fixed | {"callbacks": callbacks, "precision": settings.precision})
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The trainer's settings are wrong: {brief(error)}") from error

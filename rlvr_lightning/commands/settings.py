@@ -72,7 +72,7 @@ class Settings(LightningCLI):
         early.add_argument("--trust_checkpoint", action="store_true")
         known, flags = early.parse_known_args(argv)
         configs = [_load(name) for name in known.config]
-        self.name = Path(known.config[-1]).stem if known.config and not _inline(known.config[-1]) else command
+        self.name = Path(known.config[0]).stem if known.config and not _inline(known.config[0]) else command
         self.ckpt_path: Path | None = None
         self.checkpoint: dict[str, Any] | None = None
         if known.ckpt_path:
@@ -139,7 +139,9 @@ class Settings(LightningCLI):
     def module(self) -> ModelModule:
         """The module, before its model is loaded."""
         module = self.build("model")
-        module.config, module.record = self.resolved, self.checkpoint[KEY] if self.checkpoint else None
+        module.config = self.resolved
+        if self.checkpoint:
+            module.record = self.checkpoint[KEY] | {"state_dict": self.checkpoint["state_dict"]}
         return module
 
     def loaded_module(self) -> ModelModule:

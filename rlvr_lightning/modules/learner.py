@@ -153,6 +153,7 @@ class Learner(ModelModule):
         """One optimizer step on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none."""
         strategy, parameters = self.trainer.strategy, list(trained(self).values())
         sharded, total = isinstance(strategy, FullySharded), torch.zeros((), device=self.device)
+        idle = max(from_all_ranks(len(batches))) - len(batches) if sharded else 0
         with (
             self.timed("update"),
             strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext(),
@@ -161,7 +162,7 @@ class Learner(ModelModule):
                 loss = loss_of(batch)
                 total += loss.detach()
                 self.manual_backward(loss * strategy.world_size if sharded else loss)  # FSDP averages over ranks
-            for _ in range(max(from_all_ranks(len(batches))) - len(batches) if sharded else 0):
+            for _ in range(idle):
                 self.manual_backward(self.policy([[Span((0,), (0,))]])[0].sum() * 0)  # FSDP's ranks move in step
             for parameter in parameters:
                 if parameter.grad is None:  # nothing to teach is still a step, so momentum acts alike on all ranks

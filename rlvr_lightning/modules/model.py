@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch.nn.modules.module import _IncompatibleKeys
 
 from rlvr_lightning import __version__
@@ -80,7 +80,7 @@ class ModelModule(LightningModule):
         """The command's resolved settings. A run built in Python has none, and its arguments stand in."""
 
         self.record: dict[str, Any] | None = None
-        """Our entry of a checkpoint about to be loaded. With it, a fully trained model needs no base model."""
+        """Our entry of a checkpoint about to be loaded, and its `state_dict`: a fully trained model needs no more."""
 
     @property
     def data(self) -> EnvironmentDataModule:
@@ -98,7 +98,7 @@ class ModelModule(LightningModule):
         strategy = self.trainer.strategy
         require(
             isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FullySharded)
-            and strategy.strategy_name != "deepspeed",
+            and not isinstance(strategy, DeepSpeedStrategy),
             f"{type(strategy).__name__} is not supported. Use --trainer.strategy ddp or fsdp; "
             "in Python, strategy='ddp' or rlvr_lightning.modules.FullySharded().",
         )
@@ -141,7 +141,8 @@ class ModelModule(LightningModule):
         tokenizer = blueprint.tokenizer_of(stored) if stored else loading.load_tokenizer(name, trust)
         adapted = bool(self.lora_rank or self.adapter)
         if stored and not adapted and not self.needs_starting_weights():
-            return blueprint.empty_model(stored), tokenizer
+            assert self.record  # the weights go in now: the tree's probe comes before Lightning loads them
+            return blueprint.model_of(stored, self.record["state_dict"]), tokenizer
         dtype = torch.bfloat16 if adapted and narrow else torch.float32  # trained weights are always fp32
         model = loading.load_model(name, dtype, self.quantization, device, trust)
         if stored and self.adapter and blueprint.ADAPTER in stored and not self.needs_starting_weights():
@@ -195,12 +196,12 @@ class ModelModule(LightningModule):
         for key in self.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY:
             if key in checkpoint:
                 checkpoint[key] = _plain(checkpoint[key])
-        environment = self.data.environment
+        environment, base = self.data.environment, Path(self.model_name_or_path)
         checkpoint[KEY] = {
             "format": FORMAT,
             "version": __version__,
             "config": self.config or {"model": _spec(self), "data": _spec(self.data)},
-            "base": self.model_name_or_path,
+            "base": str(base.absolute()) if base.is_dir() else self.model_name_or_path,
             "trust_remote_code": bool(self.trust_remote_code),
             "blueprint": self._blueprint,
             "origin": self._origin,

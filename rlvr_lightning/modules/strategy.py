@@ -1,16 +1,18 @@
-"""FSDP2 on Lightning's ModelParallelStrategy, with checkpoints just like those of one device."""
+"""Several ranks: FSDP2 with checkpoints just like those of one device, and what ranks tell each other."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rlvr_lightning.engine.sharding import like
+from rlvr_lightning.errors import UserError
 
 
 class FullySharded(ModelParallelStrategy):
@@ -69,6 +71,28 @@ def from_all_ranks(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """A UserError on one rank is raised on all, so that none is left waiting. All ranks must enter."""
+    try:
+        yield
+    except UserError as error:
+        from_all_ranks(str(error))
+        raise
+    if messages := [message for message in from_all_ranks(None) if message is not None]:
+        raise UserError(messages[0])
+
+
+def hide_from_ddp(module: nn.Module) -> None:
+    """`Learner.update` sums the gradients itself, so DDP's buckets would be an idle second copy of them.
+
+    Nor is there anything to broadcast: every rank loads the same weights. DDP insists on one tensor, and gets the least.
+    """
+    least = min((parameter for parameter in module.parameters() if parameter.requires_grad), key=Tensor.numel)
+    tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = [name for name, tensor in tensors if tensor is not least]
 
 
 def share_of(count: int, rank: int, world: int) -> slice:
