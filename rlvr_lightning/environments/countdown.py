@@ -13,12 +13,11 @@ from rlvr_lightning.environments.expressions import OPERATORS, Expression, evalu
 from rlvr_lightning.environments.tags import last_block
 from rlvr_lightning.errors import require
 
+# The example has letters: a small model copies one with numbers, earns 0.05 for it, and can get stuck there.
 SYSTEM_PROMPT = """\
 Write one arithmetic expression that equals the target. Use each of the numbers exactly once, with only + - * / and \
 brackets. Work it out briefly in <think> tags, then put the expression alone in <answer> tags, with no equals sign.
-For the numbers 2, 5, 9 and the target 19, reply:
-<think>2 * 5 = 10, 10 + 9 = 19</think>
-<answer>2 * 5 + 9</answer>"""
+For the numbers a, b, c, d, an answer looks like this: <answer>a + b - c + d</answer>"""
 
 MAX_NUMBERS = 6
 MAX_NUMBER = 1_000_000
