@@ -73,14 +73,15 @@ def test_finished_stages_are_skipped_and_a_change_reruns_what_follows_from_it(pi
     assert ran(pipeline("--model.temperature", 1, "--model.micro_batch_tokens=99", stages=stages, output="moved")) == []
     Path("moved").rename("out")
 
-    earlier = output_of("first")
+    earlier, trained = output_of("first"), weights(output_of("first"))
     assert ran(pipeline("--first.trainer.max_steps", 1)) == ["first", "second"]
     assert output_of("first") != earlier and earlier.is_dir()
     assert ran(pipeline()) == [] and output_of("first") == earlier
 
     command = shlex.split((earlier.parents[1] / "command.sh").read_text())
+    shutil.rmtree(earlier.parent)
     assert command[0] == "rlvr-lightning" and cli(*command[1:])[0] == 0
-    assert weights(earlier.parents[1] / "first-2/model") == weights(earlier)
+    assert weights(earlier) == trained
 
 
 def test_an_interrupted_fit_resumes(pipeline, monkeypatch):

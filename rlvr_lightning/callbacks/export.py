@@ -35,9 +35,12 @@ def export(
     plan, own_code, base = record["blueprint"], bool(record["trust_remote_code"]), base or record["base"]
     adapted = blueprint.ADAPTER in plan
     with torch.random.fork_rng(devices=[]):
-        model = load_model(base, trust_remote_code=own_code) if adapted or own_code else blueprint.empty_model(plan)
-        model = blueprint.empty_adapter(plan, model) if adapted else model
-    blueprint.load_trained(model, {k.removeprefix("policy.model."): v for k, v in checkpoint["state_dict"].items()})
+        if adapted or own_code:
+            model = load_model(base, trust_remote_code=own_code)
+            model = blueprint.empty_adapter(plan, model) if adapted else model
+            blueprint.load_into(model, checkpoint["state_dict"])
+        else:
+            model = blueprint.model_of(plan, checkpoint["state_dict"])
     tokenizer = load_tokenizer(base, True) if own_code else blueprint.tokenizer_of(plan)
     if not adapter:
         model = model.merge_and_unload() if adapted else model

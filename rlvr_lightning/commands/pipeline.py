@@ -18,16 +18,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlvr_lightning import cli
-from rlvr_lightning.callbacks.folder import BEST, LAST, MODEL, evaluation_folder
+from rlvr_lightning.callbacks.folder import BEST, MODEL, evaluation_folder
 from rlvr_lightning.callbacks.saving import link
 from rlvr_lightning.callbacks.scores import print_scores
 from rlvr_lightning.commands.collect import PACE
-from rlvr_lightning.commands.stages import Stage, export_words, read_stages, referred, resolve
+from rlvr_lightning.commands.stages import Stage, flag_words, read_stages, referred, resolve
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import replacing, write_json, write_text
 
 STAGES, DONE, METRICS = "stages", "done.json", "metrics.json"
-OUTPUTS = {"init-model": MODEL, "collect": "conversations.jsonl", "export": "export"}
+OUTPUTS = {"init-model": MODEL, "collect": "conversations.jsonl", "fit": "run", "export": "export"}
 # Settings that change how a stage runs and not what it makes. A stage goes on from where it was when they change.
 NEUTRAL = (
     *(f"endpoint.{name}" for name in PACE),
@@ -125,18 +125,15 @@ class Pipeline:
             config["output"] = str(folder / OUTPUTS[stage.command])
         else:
             config["trainer"]["default_root_dir"] = str(folder)
+        if stage.needs_trust:
+            config["trust_checkpoint"] = True
         if stage.command == "export":
-            config["trust_checkpoint"] |= any(self.stages[name].needs_trust for name in stage.inputs.values())
-            arguments = export_words(config)
+            arguments = flag_words(config)
         else:
-            checkpoint, file = config.pop("ckpt_path", None), folder / f"{stage.name}.yaml"
+            flags = {key: config.pop(key, None) for key in ("output", "ckpt_path", "trust_checkpoint")}
+            file = folder / f"{stage.name}.yaml"
             write_text(file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-            resumed = _latest(folder, LAST) if stage.command == "fit" else None
-            arguments = ["--config", str(file)]
-            if resumed or checkpoint:
-                ours = resumed or "ckpt_path" in stage.inputs  # its code is that which the pipeline's own file names
-                arguments += ["--ckpt_path", str(resumed or checkpoint)]
-                arguments += ["--trust_checkpoint"] if ours and stage.needs_trust else []
+            arguments = ["--config", str(file), *flag_words(flags)]
         line = shlex.join(["rlvr-lightning", stage.command, *arguments])
         write_text(folder / "command.sh", line + "\n")
         print(line, flush=True)
@@ -193,16 +190,9 @@ def _execute(stage: Stage, arguments: list[str]) -> int:
 
 
 def _output(stage: Stage, folder: Path) -> Path:
-    if stage.command in OUTPUTS:
-        return folder / OUTPUTS[stage.command]
-    run = _latest(folder, LAST if stage.command == "fit" else METRICS)
-    assert run is not None
-    return run.with_name(MODEL) if stage.command == "fit" else run
-
-
-def _latest(folder: Path, name: str) -> Path | None:
-    """That file of the stage's latest run. Runs are numbered."""
-    return max(folder.glob(f"*/{name}"), key=lambda path: (len(str(path)), path), default=None)
+    if stage.command not in OUTPUTS:  # evaluations are numbered
+        return max(folder.glob(f"*/{METRICS}"), key=lambda path: (len(str(path)), path))
+    return folder / OUTPUTS[stage.command] / (MODEL if stage.command == "fit" else "")
 
 
 def _read_done(folder: Path) -> Done | None:

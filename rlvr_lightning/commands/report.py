@@ -25,6 +25,6 @@ def main(argv: list[str]) -> None:
     page = render(runs, tests)
     with replacing(output) as draft:
         draft.write_bytes(page)
-    lines = [f"{test.title}\n  {test.change}. {test.verdict}" for test in tests]
+    lines = [f"{test.title}\n  {test.change}. {test.verdict}".replace("→", "->") for test in tests]
     heading = ["Paired tests (McNemar's, exact). Runs are compared at their best steps."] if tests else []
-    print(printable("\n".join([*heading, *lines, f"Wrote {output} ({len(page) / 1e6:.1f} MB)."])).replace("→", "->"))
+    print(printable("\n".join([*heading, *lines, f"Wrote {output} ({len(page) / 1e6:.1f} MB)."])))

@@ -37,7 +37,7 @@ class Stage:
     command: str
     config: dict[str, Any]  # every setting, with `stage:NAME` still standing for an earlier stage's output
     chosen: dict[str, Any]  # those that are not defaults, by dotted name
-    needs_trust: bool = False
+    needs_trust: bool = False  # it may load a checkpoint of this pipeline that names the user's own code
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -94,8 +94,8 @@ def _words(flags: Flags) -> list[str]:
     ]
 
 
-def export_words(config: dict[str, Any]) -> list[str]:
-    """The export command takes flags and no config."""
+def flag_words(config: dict[str, Any]) -> list[str]:
+    """Flat settings as a command line."""
     kept = {key: value for key, value in config.items() if value is not None and value is not False}
     return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
 
@@ -113,8 +113,9 @@ def _stage(name: Any, body: Any, own: Flags, common: Flags, earlier: dict[str, S
     for key in [*dict(leaves(body)), *dict(own)]:
         require(key not in OURS, f"the pipeline chooses where a stage writes. Remove {key}.")
     if command == "export":
-        config = parse(export.make_parser(), export_words(body) + _words(own)).as_dict()
+        config = parse(export.make_parser(), flag_words(body) + _words(own)).as_dict()
         _check_inputs(stage := Stage(name, command, config, config), earlier)
+        stage.needs_trust = any(earlier[each].needs_trust for each in stage.inputs.values())
         return stage, set()
 
     start = []
@@ -145,7 +146,8 @@ def _stage(name: Any, body: Any, own: Flags, common: Flags, earlier: dict[str, S
     if "player" in USES[command]:
         config["player"] = chosen["player"] = player_name(settings, has_checkpoint=bool(source))
     origin = {"ckpt_path": source} if source else {}
-    stage = Stage(name, command, config | origin, dict(leaves(chosen)) | origin, settings.needs_trust)
+    stage = Stage(name, command, config | origin, dict(leaves(chosen)) | origin)
+    stage.needs_trust = bool(trainer or (command == "fit" and not source)) and settings.needs_trust
     _check_inputs(stage, earlier)
     _check_parts(stage, settings)
     return stage, set(places)

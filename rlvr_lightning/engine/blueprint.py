@@ -66,13 +66,14 @@ def tokenizer_of(blueprint: Blueprint) -> Any:
         return load_tokenizer(folder)
 
 
-def empty_model(blueprint: Blueprint) -> Any:
-    """The architecture, with weights yet to be loaded."""
+def model_of(blueprint: Blueprint, state_dict: Mapping[str, Tensor]) -> Any:
+    """A model whose weights were all trained, from its checkpoint alone."""
     with _folder(blueprint) as folder, no_init_weights():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.generation_config = GenerationConfig.from_pretrained(folder)
     model.tie_weights()
+    load_into(model, state_dict)
     return model
 
 
@@ -84,6 +85,11 @@ def empty_adapter(blueprint: Blueprint, base: Any) -> Any:
     require(type(config) is LoraConfig, "The checkpoint's adapter is not a LoRA adapter.")
     config.inference_mode = False
     return get_peft_model(base, config)
+
+
+def load_into(model: Any, state_dict: Mapping[str, Tensor]) -> None:
+    """Load a checkpoint's weights into a model that no module holds."""
+    load_trained(model, {name.removeprefix("policy.model."): tensor for name, tensor in state_dict.items()})
 
 
 def trained(module: nn.Module) -> dict[str, nn.Parameter]:

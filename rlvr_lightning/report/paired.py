@@ -61,12 +61,16 @@ def compare(title: str, first: Scores, second: Scores) -> Comparison:
 
 def comparisons(runs: Sequence[Run]) -> list[Comparison]:
     """Each run against the first, at their best steps. Then each run's later stages against its own start."""
-    scored = [(run.name, run.best) for run in runs if run.best]
+    scored = [(_at_step(run.name, run.best), run.best) for run in runs if run.best]
     found = [compare(f"{scored[0][0]} → {name}", scored[0][1], best) for name, best in scored[1:]]
     for run in runs:
         stages = list(run.stages.items())
         found += [compare(f"{run.name}: before → {title}", stages[0][1], scores) for title, scores in stages[1:]]
     return found
+
+
+def _at_step(name: str, scores: Scores) -> str:
+    return name if scores.step is None else f"{name} (step {scores.step})"
 
 
 def _outcomes(scores: Scores) -> dict[tuple[str, str], bool]:
