@@ -31,7 +31,8 @@ def check_launch(trainer: Trainer) -> None:
     require(
         (trainer.num_nodes, trainer.num_devices) == (nodes, int(local)),
         f"{launcher} started {nodes} x {local} processes, but the trainer is set for {trainer.num_nodes} x "
-        f"{trainer.num_devices}. Start one for each device, or set --trainer.num_nodes {nodes} --trainer.devices {local}.",
+        f"{trainer.num_devices}. Start one for each device, "
+        f"or set --trainer.num_nodes {nodes} --trainer.devices {local}.",
     )
 
 

@@ -47,9 +47,8 @@ def main(argv: list[str]) -> None:
         episodes[name].turns = _turns(where, row, data.environment.max_turns > 1)
     missing = [episode for episode in episodes.values() if not episode.turns]
     if missing:
-        log.warning(
-            f"{len(missing)} of {len(episodes)} tasks have no prediction and count as wrong, such as {missing[0].task['id']}."
-        )
+        example = missing[0].task["id"]
+        log.warning(f"{len(missing)} of {len(episodes)} tasks have no prediction and count as wrong, like {example}.")
     for episode in episodes.values():
         episode.turns = episode.turns or [Turn([], "")]
         loop.begin(data.environment, episode)

@@ -116,7 +116,7 @@ def _blocks(branches: Sequence[Branch], size: int) -> list[list[Branch]]:
 
 
 def _sight(block: list[Branch]) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes that a block attends to, and [queries, those]: how far above the query each is (negative: not above)."""
+    """The nodes that a block attends to, and [queries, those]: how far above the query each is, or below 0."""
     keys = np.unique(np.concatenate([path for path, _ in block]))
     distance = np.full((sum(len(path) - start for path, start in block), len(keys)), -1, dtype=np.int32)
     row = 0

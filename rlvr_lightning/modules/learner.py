@@ -169,7 +169,7 @@ class Learner(ModelModule):
                     parameter.grad = torch.zeros_like(parameter)
             gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
             if isinstance(strategy, DDPStrategy):
-                # Not DDP's buckets: it lays them out anew after a run's first step, so a resume would round differently.
+                # Not DDP's buckets: it lays them out anew after a run's first step, so a resume would round otherwise.
                 for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
                     work.wait()
         self.metrics["loss"] = sum(from_all_ranks(total.item()))

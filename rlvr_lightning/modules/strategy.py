@@ -88,7 +88,7 @@ def failing_together() -> Iterator[None]:
 def hide_from_ddp(module: nn.Module) -> None:
     """`Learner.update` sums the gradients itself, so DDP's buckets would be an idle second copy of them.
 
-    Nor is there anything to broadcast: every rank loads the same weights. DDP insists on one tensor, and gets the least.
+    Nor is there anything to broadcast: all ranks load the same weights. DDP insists on one tensor, and gets the least.
     """
     least = min((parameter for parameter in module.parameters() if parameter.requires_grad), key=Tensor.numel)
     tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
