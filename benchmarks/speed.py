@@ -1,82 +1,120 @@
-"""Seconds per whole step and peak memory, beside TRL's GRPOTrainer or our own plain path.
+"""Seconds per whole step and peak memory, beside TRL's GRPOTrainer, batched `generate` or our own plain path.
 
     python benchmarks/speed.py --puzzles train.jsonl [--cases base trained] [--json]
 
-Each side runs alone in its own process. Models and results are kept in --work, so an interrupted benchmark carries on;
-delete a result there, or pass --fresh, to measure it again.
+The sides take turns, each alone in its own process. TRL's settings are first tuned on one step of the trained case.
+Models and results are kept in --work, so an interrupted benchmark carries on. --fresh names sides to measure again.
 """
 
 import argparse
+import hashlib
 import json
-import os
-import platform
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
+PRECISIONS = ["bf16-mixed", "32-true"]
 
 
 class Case(NamedTuple):
     task: str
     trained: bool
     max_new_tokens: int
-    rival: str
+    rivals: tuple[str, ...]
+    tasks: int = 8
     beta: float = 0.0
     lora_rank: int = 0
 
 
 CASES = {
-    "base": Case("countdown", False, 48, "trl"),
-    "trained": Case("countdown", True, 24, "trl"),
-    "tictactoe": Case("tictactoe", False, 64, "plain", lora_rank=8),
+    "base": Case("countdown", False, 48, ("trl",)),
+    "trained": Case("countdown", True, 24, ("trl",)),
+    "kl": Case("countdown", True, 24, ("trl",), beta=0.04),
+    "lora": Case("countdown", True, 24, ("trl",), lora_rank=8),
+    "unshared": Case("stories", False, 256, ("trl", "plain"), tasks=2),
+    "tictactoe": Case("tictactoe", False, 64, ("plain",), tasks=4, lora_rank=8),
+    "greedy": Case("greedy", True, 24, ("generate",), tasks=300),
+}
+# The first of each is where the search starts. It changes one setting at a time, and keeps what is faster.
+CHOICES = {
+    "trl": {"micro_batch": [8, 4, 16], "checkpointing": [False, True], "continuous_batching": [False, True]},
+    "generate": {"batch": [32, 100]},
 }
 
 
-def run(work: Path, *command: Any) -> None:
+def run(work: Path, *command: Any) -> bool:
     with (work / "log.txt").open("a") as log:
-        if subprocess.run([sys.executable, *map(str, command)], stdout=log, stderr=log).returncode:
-            sys.exit(f"A step of the benchmark failed. See {log.name}")
+        return not subprocess.run([sys.executable, *map(str, command)], stdout=log, stderr=log).returncode
 
 
 def trained_model(options: argparse.Namespace) -> Path:
     """Train the Countdown model from its frozen config, unless that is done."""
-    folder = options.work / "countdown-1"
+    folder = options.work / "countdown"
     if not (folder / "model").exists():
         print("Training the Countdown model...", file=sys.stderr)
         flags = ["--config", HERE / "frozen" / "countdown.yaml", "--model.model_name_or_path", options.model]
-        flags += ["--trainer.default_root_dir", options.work, "--data.train_file", options.puzzles or "null"]
-        if (folder / "last.ckpt").exists():
-            flags = ["--ckpt_path", folder / "last.ckpt"]
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-        run(options.work, "-m", "rlvr_lightning", "fit", *flags)
+        flags += ["--output", folder, "--data.train_file", options.puzzles or "null"]
+        if not run(options.work, "-m", "rlvr_lightning", "fit", *flags):
+            sys.exit(f"The training failed. See {options.work / 'log.txt'}")
     return folder / "model"
 
 
-def measure(name: str, side: str, options: argparse.Namespace) -> dict[str, Any]:
-    case, path = CASES[name], options.work / f"{name}-{side}.json"
+def measure(name: str, side: str, settings: dict[str, Any], options: argparse.Namespace) -> dict[str, Any] | None:
+    """None if the side fails with these settings."""
+    case = CASES[name]
     model = trained_model(options) if case.trained else options.model
-    spec = {**case._asdict(), "side": side, "model": str(model)}
-    spec |= {key: getattr(options, key) for key in ("puzzles", "steps", "precision")}
-    if side == "trl":
-        spec |= {key: getattr(options, key) for key in ("trl_micro_batch", "trl_checkpointing")}
-    if options.fresh or not path.exists() or json.loads(path.read_text())["spec"] != spec:
-        print(f"Measuring {name}: {side}...", file=sys.stderr)
-        run(options.work, HERE / "speed_sides.py", json.dumps(spec), path)
-    result = json.loads(path.read_text())
-    return result | {"median": median(result["seconds"])}
+    spec = {**case._asdict(), "side": side, "model": str(model), "puzzles": options.puzzles, **settings}
+    del spec["rivals"]
+    text = json.dumps(spec, sort_keys=True)
+    path = options.work / side / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
+    if not path.exists():
+        print(f"Measuring {name}: {side}, {settings}", file=sys.stderr)
+        path.parent.mkdir(exist_ok=True)
+        if not run(options.work, HERE / "speed_sides.py", text, path):
+            return None
+    return json.loads(path.read_text()) | {"settings": settings}
 
 
-def machine() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    cpu = names[0].partition(": ")[2] if names else platform.processor()
-    return {"cpu": cpu, "cores": os.cpu_count(), **{name: version(name) for name in ("torch", "transformers", "trl")}}
+def tune(side: str, options: argparse.Namespace) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """A side's fastest settings, and the trials that found them. Our own sides keep their defaults."""
+    choices = {"precision": options.precision, **CHOICES.get(side, {})}
+    best, trials = {name: values[0] for name, values in choices.items()}, []
+
+    def seconds(settings: dict[str, Any]) -> float:
+        result = measure("greedy" if side == "generate" else "trained", side, settings | {"steps": 0}, options)
+        trials.append(settings | {"seconds": result and result["warm_up"], "peak_gib": result and result["peak_gib"]})
+        return result["warm_up"] if result else float("inf")
+
+    if side in CHOICES:
+        least = seconds(best)
+        for name, values in choices.items():
+            for value in values[1:]:
+                if (taken := seconds(best | {name: value})) < least:
+                    least, best = taken, best | {name: value}
+    return best, trials
+
+
+def show(results: dict[str, Any]) -> None:
+    print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
+    for side, trials in results["tuning"].items():
+        for trial in trials:
+            print(f"tried {side}:", ", ".join(f"{k} {round(v, 1) if type(v) is float else v}" for k, v in trial.items()))
+    print(f"\n{'case':<10}{'side':<9}{'seconds':>8}{'range':>14}{'peak GiB':>9}{'reply':>7}")
+    for name, sides in results["cases"].items():
+        for side, row in sides.items():
+            spread = f"{min(row['seconds']):.1f}-{max(row['seconds']):.1f}"
+            if side == "tree":
+                verdict = f"{row['median'] / row['floor']:.1f}x its floor of {row['floor']:.2f} s"
+            else:
+                verdict = f"the tree is {row['speed_ratio']:.1f}x as fast, in {row['memory_ratio']:.0%} of the memory"
+            print(
+                f"{name:<10}{side:<9}{row['median']:>8.2f}{spread:>14}{row['peak_gib']:>9.2f}"
+                f"{row['reply_tokens']:>7.1f}  {verdict}"
+            )
 
 
 def main() -> None:
@@ -85,33 +123,34 @@ def main() -> None:
     parser.add_argument("--puzzles", help="the arena's train.jsonl; without it, puzzles are generated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3, help="measured steps, after one of warm-up")
-    parser.add_argument("--precision", choices=["32-true", "bf16-mixed"], default="32-true", help="of both sides")
-    parser.add_argument("--trl_micro_batch", type=int, choices=[1, 2, 4, 8, 16, 32, 64], default=8)
-    parser.add_argument("--trl_checkpointing", action="store_true", help="TRL's default: slower, in less memory")
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="we use the first; rivals try each")
     parser.add_argument("--work", type=Path, default=Path("runs/speed"))
-    parser.add_argument("--fresh", action="store_true", help="measure again, with the models already made")
+    parser.add_argument("--fresh", nargs="+", choices=["tree", "plain", "trl", "generate"], default=[])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    options.work.mkdir(parents=True, exist_ok=True)
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    import machine
 
-    results = {}
+    options.precision = options.precision or sorted(PRECISIONS, key=lambda name: name != machine.precision())
+    options.work.mkdir(parents=True, exist_ok=True)
+    for side in options.fresh:
+        shutil.rmtree(options.work / side, ignore_errors=True)
+
+    results: dict[str, Any] = {"machine": machine.describe(), "tuning": {}, "cases": {}}
+    settings = {}
     for name in options.cases:
-        tree, rival = (measure(name, side, options) for side in ("tree", CASES[name].rival))
-        ratios = {"speed": rival["median"] / tree["median"], "memory": tree["peak_gib"] / rival["peak_gib"]}
-        results[name] = {"tree": tree, CASES[name].rival: rival, **ratios}
-    if options.json:
-        print(json.dumps({"machine": machine(), "cases": results}, indent=2))
-        return
-    print(", ".join(f"{key} {value}" for key, value in machine().items()), f"- {options.precision}")
-    print(f"{'case':<11}{'side':<7}{'s/step':>8}{'range':>16}{'peak GiB':>10}{'reply tokens':>14}")
-    for name, result in results.items():
-        for side in "tree", CASES[name].rival:
-            row = result[side]
-            spread = f"{min(row['seconds']):.1f}-{max(row['seconds']):.1f}"
-            print(
-                f"{name:<11}{side:<7}{row['median']:>8.1f}{spread:>16}{row['peak_gib']:>10.2f}{row['reply_tokens']:>14.1f}"
-            )
-        print(f"{'':<11}the tree is {result['speed']:.1f}x as fast, in {result['memory']:.0%} of the memory")
+        sides = results["cases"][name] = {}
+        for side in "tree", *CASES[name].rivals:
+            if side not in settings:
+                settings[side], results["tuning"][side] = tune(side, options)
+            if not (row := measure(name, side, settings[side] | {"steps": options.steps}, options)):
+                sys.exit(f"The {side} side of {name} failed. See {options.work / 'log.txt'}")
+            sides[side] = row | {"median": median(row["seconds"])}
+            if side != "tree":
+                sides[side]["speed_ratio"] = sides[side]["median"] / sides["tree"]["median"]
+                sides[side]["memory_ratio"] = sides["tree"]["peak_gib"] / row["peak_gib"]
+    print(json.dumps(results, indent=2)) if options.json else show(results)
 
 
 if __name__ == "__main__":

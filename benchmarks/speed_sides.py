@@ -1,76 +1,58 @@
 """One side of one case of speed.py, in a process of its own: `speed_sides.py SPEC_JSON RESULT_FILE`."""
 
 import json
-import resource
+import random
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import machine
 import scripted_play
 import torch
+from machine import DEVICE, now
+from timing import GROUP_SIZE, LEARNING_RATE, summary, timed_fit
 
 from rlvr_lightning.datamodules import CountdownDataModule, EnvironmentDataModule, TicTacToeDataModule
+from rlvr_lightning.environments import Environment, Episode, Message, Score, Task
 from rlvr_lightning.files import write_json
 
-GROUP_SIZE = 8
-# The optimizer does all its work, yet both sides keep sampling from the policy that the case names.
-LEARNING_RATE = 1e-9
+
+class Stories(Environment):
+    """The tree's worst case: a short prompt, and long replies that all differ."""
+
+    def make_task(self, rng: random.Random) -> Task:
+        return {"year": rng.randrange(1000, 9999)}
+
+    def start(self, task: Task) -> list[Message]:
+        return [{"role": "system", "content": "Invent."}, {"role": "user", "content": f"A tale of {task['year']}:"}]
+
+    def score(self, task: Task, replies: Sequence[str]) -> Score:
+        return Score(replies[0].count("e") / (1 + len(replies[0])))
 
 
 def data_of(spec: dict[str, Any]) -> EnvironmentDataModule:
+    options = {"tasks_per_step": spec["tasks"], "seed": 0}
     if spec["task"] == "tictactoe":
-        return TicTacToeDataModule(tasks_per_step=4, epsilon_min=0.2, epsilon_max=0.7, max_turns=7, seed=0)
-    return CountdownDataModule(train_file=spec["puzzles"], tasks_per_step=8, dev_size=1, seed=0)
+        return TicTacToeDataModule(epsilon_min=0.2, epsilon_max=0.7, max_turns=7, **options)
+    if spec["task"] == "stories":
+        return EnvironmentDataModule(Stories(), dev_size=1, **options)
+    return CountdownDataModule(train_file=spec["puzzles"], dev_size=1, **options)
 
 
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def module_of(spec: dict[str, Any]) -> Any:
+    from rlvr_lightning.modules import CISPO, GRPO
+
+    options = {name: spec[name] for name in ("max_new_tokens", "beta", "lora_rank")}
+    kind = CISPO if spec["task"] == "tictactoe" else GRPO
+    return kind(spec["model"], group_size=GROUP_SIZE, token_tree=spec["side"] == "tree", **options)
 
 
 def ours(spec: dict[str, Any]) -> dict[str, Any]:
-    from lightning.pytorch import Callback, Trainer
-
-    from rlvr_lightning.modules import CISPO, GRPO
-
-    marks, steps = [], []
-
-    class Clock(Callback):
-        def on_train_start(self, *_: Any) -> None:
-            marks.append(now())
-
-        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-            marks.append(now())
-            steps.append(outputs["metrics"])
-
     if spec["task"] == "tictactoe":
         scripted_play.install()
-    module = (CISPO if spec["task"] == "tictactoe" else GRPO)(
-        spec["model"],
-        group_size=GROUP_SIZE,
-        max_new_tokens=spec["max_new_tokens"],
-        beta=spec["beta"],
-        lora_rank=spec["lora_rank"],
-        learning_rate=LEARNING_RATE,
-        token_tree=spec["side"] == "tree",
-    )
-    trainer = Trainer(
-        max_steps=spec["steps"] + 1,
-        precision=spec["precision"],
-        devices=1,
-        callbacks=[Clock()],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    trainer.fit(module, datamodule=data_of(spec))
-    assert module.policy.on_tree == (spec["side"] == "tree")
-    means = {name.removeprefix("train/"): fmean(step.get(name, 0) for step in steps[1:]) for name in steps[-1]}
-    return {"marks": marks, **means}
+    return timed_fit(module_of(spec), data_of(spec), spec["steps"], spec["precision"], spec["task"] == "stories")
 
 
 def trl(spec: dict[str, Any]) -> dict[str, Any]:
@@ -102,16 +84,20 @@ def trl(spec: dict[str, Any]) -> dict[str, Any]:
             output_dir=folder,
             max_steps=spec["steps"] + 1,
             num_generations=GROUP_SIZE,
-            per_device_train_batch_size=spec["trl_micro_batch"],
-            gradient_accumulation_steps=count // spec["trl_micro_batch"],
+            per_device_train_batch_size=spec["micro_batch"],
+            gradient_accumulation_steps=count // spec["micro_batch"],
             max_completion_length=spec["max_new_tokens"],
+            generation_kwargs={"min_new_tokens": spec["max_new_tokens"]} if spec["task"] == "stories" else None,
             beta=spec["beta"],
             loss_type="grpo",
             learning_rate=LEARNING_RATE,
             optim="adamw_torch_fused",
-            gradient_checkpointing=spec["trl_checkpointing"],
+            gradient_checkpointing=spec["checkpointing"],
+            use_transformers_continuous_batching=spec["continuous_batching"],
+            # Left alone, its cache would take most of the machine's memory.
+            transformers_continuous_batching_config={"num_blocks": 512, "page_size": 32, "max_batch_tokens": 1024},
             bf16=spec["precision"] == "bf16-mixed",
-            use_cpu=not torch.cuda.is_available(),
+            use_cpu=DEVICE == "cpu",
             model_init_kwargs={"dtype": torch.float32},
             shuffle_dataset=False,
             save_strategy="no",
@@ -127,20 +113,61 @@ def trl(spec: dict[str, Any]) -> dict[str, Any]:
             callbacks=[Clock()],
             peft_config=LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear") if rank else None,
         ).train()
-    return {"marks": marks, "reply_tokens": fmean(lengths[1:]), "reward": fmean(rewards[1:])}
+    return summary(marks) | {"reply_tokens": fmean(lengths[1:] or lengths), "reward": fmean(rewards[1:] or rewards)}
 
 
-def peak_gib() -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+def greedy(spec: dict[str, Any]) -> dict[str, Any]:
+    """A step here is one evaluation of all the puzzles."""
+    from rlvr_lightning.rollout import loop
+    from rlvr_lightning.rollout.evaluation import evaluate
+
+    data, module, counts = data_of(spec), module_of(spec), {"tokens": 0, "positions": 0}
+    module.configure_model()
+    module.to(DEVICE)
+
+    def play(episodes: list[Episode]) -> list[Episode]:
+        with module.player(keep=False) as player:
+            loop.play(data.environment, player, episodes)
+        counts["tokens"] += player.sampler.computed
+        counts["positions"] += max(episode.num_tokens for episode in episodes)
+        return episodes
+
+    marks, narrow = [now()], spec["precision"] == "bf16-mixed"
+    for step in range(spec["steps"] + 1):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=narrow):
+            metrics = evaluate(data.environment, play, data.train_tasks(step)).metrics
+        marks.append(now())
+    result = summary(marks) | {name: metrics[name] for name in ("reply_tokens", "reward")}
+    each = sum(parameter.numel() for parameter in module.parameters()) / (spec["steps"] + 1)
+    reads = each * counts["positions"] * (2 if narrow else 4)
+    return result | machine.floor(2 * each * counts["tokens"], reads, spec["precision"])
+
+
+def generate(spec: dict[str, Any]) -> dict[str, Any]:
+    """The same with transformers alone: weights in the narrow format, and batches of prompts of similar length."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    dtype = torch.bfloat16 if spec["precision"] == "bf16-mixed" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(spec["model"], dtype=dtype).to(DEVICE)
+    tokenizer, data = AutoTokenizer.from_pretrained(spec["model"], padding_side="left"), data_of(spec)
+    marks = [now()]
+    for step in range(spec["steps"] + 1):
+        tasks, lengths, rewards = sorted(data.train_tasks(step), key=lambda task: len(str(task["numbers"]))), [], []
+        for start in range(0, len(tasks), spec["batch"]):
+            batch = tasks[start : start + spec["batch"]]
+            prompts = [data.environment.start(task) for task in batch]
+            inputs = tokenizer.apply_chat_template(
+                prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+            ).to(DEVICE)
+            output = model.generate(**inputs, do_sample=False, max_new_tokens=spec["max_new_tokens"])
+            for task, ids in zip(batch, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                lengths.append(ids.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in ids else len(ids))
+                rewards.append(data.environment.score(task, [tokenizer.decode(ids, skip_special_tokens=True)]).reward)
+        marks.append(now())
+    return summary(marks) | {"reply_tokens": fmean(lengths), "reward": fmean(rewards)}
 
 
 if __name__ == "__main__":
     spec = json.loads(sys.argv[1])
-    result = (trl if spec["side"] == "trl" else ours)(spec)
-    marks = result.pop("marks")
-    seconds = [end - start for start, end in zip(marks, marks[1:], strict=False)]
-    write_json(
-        sys.argv[2], {"spec": spec, "warm_up": seconds[0], "seconds": seconds[1:], "peak_gib": peak_gib(), **result}
-    )
+    side = {"trl": trl, "generate": generate}.get(spec["side"], greedy if spec["task"] == "greedy" else ours)
+    write_json(sys.argv[2], side(spec))

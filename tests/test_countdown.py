@@ -206,7 +206,7 @@ def test_metrics_that_only_some_episodes_have():
 def test_prompt():
     system, user = Countdown().start({"numbers": [3, 7, 8], "target": 80})
     assert user == {"role": "user", "content": "Numbers: 3, 7, 8\nTarget: 80"}
-    assert evaluate(last_block(system["content"].partition("reply:")[2], "answer")) == (19, [2, 5, 9])
+    assert Countdown().score({"numbers": [3, 7, 8], "target": 80}, [system["content"]]).reward == 0  # no pay for a copy
     assert Countdown(system_prompt="").start({"numbers": [3, 7, 8], "target": 80}) == [user]
 
 

@@ -26,7 +26,7 @@ def _no_hub(monkeypatch, tmp_path):
     """A folder that has gone must not be mistaken for a Hub id."""
     with mock_hub.serving(monkeypatch, tmp_path / "cache") as hub:
         yield
-    assert not hub.requests
+    assert all("kernels-community" in request for request in hub.requests)  # bitsandbytes looks there on import
 
 
 def run_snippet(folder, monkeypatch):

@@ -107,7 +107,7 @@ def test_a_fit_on_two_devices_has_a_process_of_its_own(pipeline):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         assert ran(pipeline(*flags, stages={name: STAGES[name] for name in ("base", "first")})) == ["base", "first"]
-    assert yaml.safe_load(output_of("first").with_name("config.yaml").read_text())["trainer"]["devices"] == 2
+    assert int(yaml.safe_load(output_of("first").with_name("config.yaml").read_text())["trainer"]["devices"]) == 2
     assert weights("out/model") == weights(output_of("first"))
 
 

@@ -131,10 +131,8 @@ def transformers_serve(model):
 
 @needs_client
 @pytest.mark.skipif(not (find_spec("fastapi") and find_spec("uvicorn")), reason="needs transformers[serving]")
-def test_a_real_server_gives_the_local_models_greedy_replies(cli):
-    puzzles = "--data", "CountdownDataModule"
-    assert cli("init-model", *puzzles, "--size.layers", 1, "--output", "m")[0] == 0
-    model, command = str(Path("m").absolute()), ("collect", *puzzles, "--count", 3)
+def test_a_real_server_gives_the_local_models_greedy_replies(cli, model_folder):
+    model, command = model_folder(), ("collect", "--data", "CountdownDataModule", "--count", 3)
     local = "--player", "model", "--model", "GRPO", "--model.model_name_or_path", model, "--model.max_new_tokens", 5
     assert cli(*command, *local, "--temperature", 0, "--trainer.precision", "32-true", "--output", "local")[0] == 0
     with transformers_serve(model) as url:

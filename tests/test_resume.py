@@ -172,6 +172,7 @@ def test_any_other_checkpoint_goes_on_in_a_new_folder(fit, resume, whole, source
     if source.startswith("later"):  # an old last.ckpt beside a newer best.ckpt
         shutil.copytree("run", "later")
         fit("later", "--trainer.max_steps", 3, "--model.learning_rate", 0)
+        Path("later/best.ckpt").unlink()  # renaming one hard link onto another does nothing
         Path("later/last.ckpt").replace("later/best.ckpt")
         shutil.copy("run/last.ckpt", "later")
     before = snapshot(Path(source).parent)

@@ -126,10 +126,10 @@ def test_exact_equals_its_plain_twin_and_asks_for_each_turn_once():
     assert all(result(replay(row, row["replies"]).board) == "loss" and row["cause"] == "beaten" for row in lost)
 
 
-@pytest.mark.parametrize(("reply", "cause", "illegal"), [("pass", "out of turns", 1), (None, "out of room", 0)])
-def test_exact_counts_a_player_that_never_moves_as_lost(reply, cause, illegal):
+@pytest.mark.parametrize(("reply", "cause"), [("pass", "out of turns"), (None, "out of room")])
+def test_exact_counts_a_player_that_never_moves_as_lost(reply, cause):
     metrics, lost = examine(Reader(lambda board: reply))
-    assert (metrics["exact/random/loss"], metrics["exact/score"], metrics["exact/illegal_move"]) == (1, 0, illegal)
+    assert (metrics["exact/random/loss"], metrics["exact/score"], metrics["exact/illegal_move"]) == (1, 0, 1)
     assert [row["cause"] for row in lost] == [cause] * 10
 
 

@@ -170,7 +170,7 @@ class EnvironmentDataModule(LightningDataModule):
         return [tasks[place] for place in sorted(places)]
 
     def _shuffled(self, epoch: int, size: int) -> list[int]:
-        if self._order[0] != epoch:
+        if self._order[0] != epoch or len(self._order[1]) != size:  # SFT may have dropped rows since
             self._order = epoch, seeded(self.seed, "epoch", epoch).sample(range(size), size)
         return self._order[1]
 
