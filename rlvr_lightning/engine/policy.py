@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlvr_lightning.engine import walk
+from rlvr_lightning.engine.linear import ready_to_sample
 from rlvr_lightning.engine.sampling import PlainSampler, Request, Sampler
 from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs, tree_log_probs
 from rlvr_lightning.engine.tree_sampler import TreeSampler
@@ -47,7 +48,8 @@ class Policy(nn.Module):
     def sampler(self, stop_ids: Collection[int], temperature: float, max_rows: int, keep: bool) -> Iterator[Sampler]:
         with _fresh_casts():
             if self.on_tree:
-                yield TreeSampler(self.network, stop_ids, temperature, max_rows, keep)
+                with ready_to_sample(self.network):
+                    yield TreeSampler(self.network, stop_ids, temperature, max_rows, keep)
             else:
                 yield PlainSampler(self.network, stop_ids, temperature, max_rows)
 
@@ -71,7 +73,8 @@ class Policy(nn.Module):
             raise walk.Unsupported("its output head is not a plain linear layer")
         ids = tuple((7 * i + 11) % head.out_features for i in range(12))
         requests = [Request(context, 3, seed) for seed, context in enumerate([ids[:6], ids[:6], ids[:3] + ids[7:]])]
-        samples = TreeSampler(model, (), 1.0, len(requests), keep=False).sample(requests)
+        with ready_to_sample(model):
+            samples = TreeSampler(model, (), 1.0, len(requests), keep=False).sample(requests)
         traces = [[Span(request.context, tuple(s.ids))] for request, s in zip(requests, samples, strict=True)]
         plain, tree = (path(model, traces, 1.0, False)[0] for path in (plain_log_probs, tree_log_probs))
         sampled = plain.new_tensor([logprob for sample in samples for logprob in sample.logprobs])

@@ -28,7 +28,7 @@ class TreeSampler:
         self.tree = Tree()
         self.cache = NodeCache(self.tree)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         order = sorted(range(len(requests)), key=lambda index: requests[index].context)
         samples: dict[int, Sample] = {}

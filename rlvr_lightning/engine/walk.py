@@ -72,8 +72,11 @@ def _attention(
         raise Unsupported("its sliding window is known only to its mask")
     assert walk is not None
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    # Under autocast the rotary embedding leaves q and k in fp32, while v is already narrow.
-    return walk.attend(layer, q[0].to(v.dtype), k[0].to(v.dtype), v[0], scale, kwargs.get("sliding_window"))[None], None
+    # A CPU is faster in fp32 here: its bf16 kernels are compiled anew for each shape, and a tree's shapes keep changing.
+    dtype = torch.float32 if v.is_cpu else v.dtype
+    with torch.autocast(v.device.type, enabled=False):
+        output = walk.attend(layer, q[0].to(dtype), k[0].to(dtype), v[0].to(dtype), scale, kwargs.get("sliding_window"))
+    return output.to(v.dtype)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -15,7 +15,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from rlvr_lightning import __version__
 from rlvr_lightning.checkpoints import FORMAT, KEY, CheckpointFiles, without_secrets
 from rlvr_lightning.datamodules import EnvironmentDataModule
-from rlvr_lightning.engine import blueprint, loading, sharding
+from rlvr_lightning.engine import allocator, blueprint, loading, sharding
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.walk import checkpoint_layers
 from rlvr_lightning.environments import Environment, Episode
@@ -115,6 +115,8 @@ class ModelModule(LightningModule):
             return
         trainer = self._trainer
         device = trainer.strategy.root_device if trainer else self.device
+        if device.type == "cpu":
+            allocator.keep_freed_memory()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.data.seed if trainer else 0)  # every rank must draw the same adapter
             model, tokenizer = self._load(device, narrow=bool(trainer and trainer.precision == "bf16-mixed"))
