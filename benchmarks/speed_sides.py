@@ -5,18 +5,22 @@ import random
 import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import machine
 import scripted_play
 import torch
+import yaml
 from machine import DEVICE, now
 from timing import GROUP_SIZE, LEARNING_RATE, summary, timed_fit
 
 from rlvr_lightning.datamodules import CountdownDataModule, EnvironmentDataModule, TicTacToeDataModule
 from rlvr_lightning.environments import Environment, Episode, Message, Score, Task
 from rlvr_lightning.files import write_json
+
+FROZEN = Path(__file__).parent / "frozen" / "countdown.yaml"
 
 
 class Stories(Environment):
@@ -38,7 +42,8 @@ def data_of(spec: dict[str, Any]) -> EnvironmentDataModule:
         return TicTacToeDataModule(epsilon_min=0.2, epsilon_max=0.7, max_turns=7, **options)
     if spec["task"] == "stories":
         return EnvironmentDataModule(Stories(), dev_size=1, **options)
-    return CountdownDataModule(train_file=spec["puzzles"], dev_size=1, **options)
+    prompt = yaml.safe_load(FROZEN.read_text())["data"]["init_args"]["system_prompt"]
+    return CountdownDataModule(train_file=spec["puzzles"], system_prompt=prompt, dev_size=1, **options)
 
 
 def module_of(spec: dict[str, Any]) -> Any:

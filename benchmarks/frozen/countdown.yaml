@@ -1,4 +1,4 @@
-# Makes the speed benchmark's trained Countdown model. Changing it changes what the figures mean.
+# The speed benchmark's Countdown prompt, and its trained model. Changing it changes what the figures mean.
 seed_everything: 0
 model:
   class_path: rlvr_lightning.modules.GRPO
@@ -13,6 +13,9 @@ model:
 data:
   class_path: rlvr_lightning.datamodules.CountdownDataModule
   init_args:
+    system_prompt: |-
+      Write one arithmetic expression that equals the target. Use each of the numbers exactly once, with only + - * / and brackets. Work it out briefly in <think> tags, then put the expression alone in <answer> tags, with no equals sign.
+      For the numbers a, b, c, d, an answer looks like this: <answer>a + b - c + d</answer>
     reward: dense
     tasks_per_step: 8
     dev_size: 16
