@@ -93,8 +93,12 @@ def tune(side: str, options: argparse.Namespace) -> tuple[dict[str, Any], list[d
         least = seconds(best)
         for name, values in choices.items():
             for value in values[1:]:
-                if (taken := seconds(best | {name: value})) < least:
-                    least, best = taken, best | {name: value}
+                for precision in sorted(options.precision, key=lambda each: each != best["precision"]):
+                    trial = best | {"precision": precision, name: value}
+                    if (taken := seconds(trial)) < least:
+                        least, best = taken, trial
+                    if taken < float("inf"):  # a setting that fails gets another chance in the other precision
+                        break
     return best, trials
 
 
@@ -102,7 +106,9 @@ def show(results: dict[str, Any]) -> None:
     print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
     for side, trials in results["tuning"].items():
         for trial in trials:
-            print(f"tried {side}:", ", ".join(f"{k} {round(v, 1) if type(v) is float else v}" for k, v in trial.items()))
+            print(
+                f"tried {side}:", ", ".join(f"{k} {round(v, 1) if type(v) is float else v}" for k, v in trial.items())
+            )
     print(f"\n{'case':<10}{'side':<9}{'seconds':>8}{'range':>14}{'peak GiB':>9}{'reply':>7}")
     for name, sides in results["cases"].items():
         for side, row in sides.items():

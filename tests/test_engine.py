@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from tiny import make_model, relative_gap
 
-from rlvr_lightning.engine import head, tree_sampler, walk
+from rlvr_lightning.engine import fixed, head, tree_sampler, walk
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.sampling import Request
 from rlvr_lightning.engine.scoring import Span, micro_batches
@@ -16,10 +16,13 @@ ON_TREE = ["qwen2", "gpt2", "lfm2", "sliding"]
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif("not torch.cuda.is_available()")])]
 
 
-def policy_of(name, device="cpu", **changes):
+either_decoding = pytest.mark.parametrize("fixed_shapes", [False, True])
+
+
+def policy_of(name, device="cpu", fixed_shapes=False, **changes):
     policy = Policy(make_model(name, **changes)).to(device)
-    policy.use_tree()
-    assert policy.on_tree
+    policy.use_tree(fixed_shapes)
+    assert policy.on_tree and (policy.tree_sampler is fixed.FixedSampler) == fixed_shapes
     return policy
 
 
@@ -88,9 +91,10 @@ def test_any_forest_scores_as_on_the_plain_path(traces):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ON_TREE)
-def test_greedy_equals_generate_whatever_the_neighbours(name, device, monkeypatch):
+@either_decoding
+def test_greedy_equals_generate_whatever_the_neighbours(name, device, fixed_shapes, monkeypatch):
     monkeypatch.setattr(tree_sampler, "PREFILL_TOKENS", 50)
-    policy, rng = policy_of(name, device), random.Random(1)
+    policy, rng = policy_of(name, device, fixed_shapes), random.Random(1)
     trunk = ids(rng, 9)
     contexts = [trunk, trunk + ids(rng, 140), trunk + ids(rng, 2), trunk[:4]]
     for context, reply in zip(contexts, sample(policy, [Request(c, 40, 0) for c in contexts], 0), strict=True):
@@ -103,8 +107,9 @@ def test_greedy_equals_generate_whatever_the_neighbours(name, device, monkeypatc
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ON_TREE)
-def test_samples_equal_the_plain_samplers_and_score_as_sampled(name, device):
-    policy, rng = policy_of(name, device), random.Random(2)
+@either_decoding
+def test_samples_equal_the_plain_samplers_and_score_as_sampled(name, device, fixed_shapes):
+    policy, rng = policy_of(name, device, fixed_shapes), random.Random(2)
     contexts = [ids(rng, 5), ids(rng, 11), ids(rng, 1)]
     requests = [Request(contexts[seed % 3], rng.randint(1, 40), seed) for seed in range(24)]
     stops = range(2, 20)
@@ -118,9 +123,11 @@ def test_samples_equal_the_plain_samplers_and_score_as_sampled(name, device):
     assert sum(s.entropy for s in samples) == pytest.approx(entropy.sum().item(), rel=1e-4)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ON_TREE)
-def test_the_cache_lives_across_turns(name):
-    policy = policy_of(name)
+@either_decoding
+def test_the_cache_lives_across_turns(name, device, fixed_shapes):
+    policy = policy_of(name, device, fixed_shapes)
     with policy.sampler((), 1.0, 512, keep=True) as sampler:
         first = sampler.sample([Request((5, 6, 7), 6, seed) for seed in range(4)])
         before = sampler.computed

@@ -10,14 +10,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.callbacks.export import export
 from rlvr_lightning.callbacks.folder import BEST, EVALUATIONS, LAST, MODEL, run_folder, step_of
 from rlvr_lightning.checkpoints import read_checkpoint
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import replacing
-from rlvr_lightning.modules.strategy import from_all_ranks
+from rlvr_lightning.modules.strategy import from_all_ranks, is_rank_zero
 
 # SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -86,7 +85,7 @@ class Checkpoints(Checkpoint):
         if self._heard == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._heard = number
-        if rank_zero_only.rank == 0:
+        if is_rank_zero():
             with suppress(OSError):  # the terminal may be gone. Not print, which is not re-entrant.
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
 

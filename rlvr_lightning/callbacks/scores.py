@@ -36,6 +36,7 @@ def print_scores(columns: dict[str, dict[str, float]]) -> None:
     for index, title in enumerate(["", *columns]):
         table.add_column(Text(printable(title)), justify="right" if index else "left", overflow="fold")
     for row in score_rows(list(columns.values())):
-        table.add_row(*(Text(printable(text)) for text in row))
+        if row[0].count("/") < 2 + row[0].startswith("exact/"):  # finer splits are for metrics.json
+            table.add_row(*(Text(printable(text)) for text in row))
     console = Console()
     console.print(table) if console.is_terminal else Console(width=200).print(table)

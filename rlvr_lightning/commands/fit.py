@@ -62,12 +62,13 @@ def main(argv: list[str]) -> int:
             raise KeyboardInterrupt from None
     if not trainer.is_global_zero:
         return 0
-    scores, saver = (next(c for c in callbacks if isinstance(c, kind)) for kind in (GreedyEval, Checkpoints))
+    scores = next(callback for callback in callbacks if isinstance(callback, GreedyEval))
+    saver = next(callback for callback in callbacks if isinstance(callback, Checkpoints))
     trust = " --trust_checkpoint" if settings.needs_trust else ""
     if saver.signal:
         print(f"\nSaved step {trainer.global_step}. To resume:\n  {_resume(settings, folder)}")
         return 128 + saver.signal
-    first, best, last = min(scores.history), scores.best_step, max(scores.history)
+    first, best, last = min(scores.history), scores.best_step or 0, max(scores.history)
     columns = {"before": first, f"best (step {best})": best} | ({} if last == best else {f"last (step {last})": last})
     print()
     print_scores({title: scores.history[step] for title, step in columns.items()})

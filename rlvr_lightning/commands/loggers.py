@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.errors import UserError, brief, import_extra, log
 from rlvr_lightning.files import replacing, write_text
+from rlvr_lightning.modules.strategy import is_rank_zero
 
 Name = Literal["tensorboard", "csv", "wandb"]
 
@@ -32,7 +33,7 @@ def make_loggers(names: Sequence[Name], folder: Path, step: int | None, config: 
 
 def make_room(logger: Logger) -> Logger:
     """Move a logger with a fixed `version` aside from another run's files, which it would delete or mix with."""
-    if isinstance(logger, CSVLogger | TensorBoardLogger) and rank_zero_only.rank == 0:
+    if isinstance(logger, CSVLogger | TensorBoardLogger) and is_rank_zero():
         taken, version, numbers = logger.log_dir, logger.version, count(2)
         while any(any(Path(logger.log_dir).glob(name)) for name in ("metrics.csv", "events.out.tfevents.*")):
             logger._version = f"{version}-{next(numbers)}".lstrip("-")
@@ -50,7 +51,7 @@ def close(loggers: Sequence[Logger]) -> None:
 
 def _wandb(folder: Path, config: dict[str, Any]) -> WandbLogger:
     wandb = import_extra("wandb", "wandb")
-    if rank_zero_only.rank:
+    if not is_rank_zero():
         return WandbLogger()
     if not (id_file := folder / "wandb" / "id").exists():
         write_text(id_file, uuid.uuid4().hex[:12])

@@ -141,7 +141,8 @@ class Pipeline:
 
     def conclude(self) -> None:
         """The last fit gives the model. Its scores are those of the last stage that scored it."""
-        scores, final, metrics = {}, None, None
+        scores: dict[str, dict[str, float]] = {}
+        final, metrics = None, None
         for name, stage in self.stages.items():
             output = self.outputs[name]
             if stage.command in ("fit", "validate", "test"):

@@ -10,7 +10,6 @@ import torch
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.callbacks import CollapseWarnings, Progress
 from rlvr_lightning.callbacks.folder import CONFIG, locked, new_folder, resumed_folder, set_run_folder, unused_folder
@@ -20,6 +19,7 @@ from rlvr_lightning.commands.settings import CALLBACKS, Settings
 from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.files import write_text
 from rlvr_lightning.modules import FullySharded
+from rlvr_lightning.modules.strategy import is_rank_zero
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def running(settings: Settings, output: Path | None = None) -> Iterator[tuple[Tr
     fitting, root = settings.command == "fit", settings.config.trainer.default_root_dir
     name, options = settings.name if fitting else settings.command, settings.build("trainer").as_dict()
     folder, is_new = resumed_folder(settings.ckpt_path) if fitting else None, False
-    if rank_zero_only.rank:
+    if not is_rank_zero():
         folder = Path(root, name)  # never written to
     elif output and folder != output:
         folder = unused_folder(output)
@@ -36,7 +36,7 @@ def running(settings: Settings, output: Path | None = None) -> Iterator[tuple[Tr
         folder, is_new = new_folder(root, name), True
     options["default_root_dir"] = folder  # under SLURM, Lightning would resume from any hpc_ckpt in the shared root
     held = ExitStack()
-    if fitting and rank_zero_only.rank == 0:
+    if fitting and is_rank_zero():
         held.enter_context(locked(folder))
     loggers: list[Logger] = []
     try:
@@ -90,7 +90,8 @@ def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Train
     if options["accelerator"] == "auto" and not torch.cuda.is_available():
         options["accelerator"] = "cpu"  # not Apple's GPU, which the engine has never run on
     fixed = {"inference_mode": False, "enable_model_summary": False, "enable_autolog_hparams": False}
+    options.update(fixed, callbacks=callbacks, precision=settings.precision)
     try:
-        return Trainer(**options | fixed | {"callbacks": callbacks, "precision": settings.precision})
+        return Trainer(**options)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The trainer's settings are wrong: {brief(error)}") from error

@@ -68,8 +68,8 @@ class Branches:
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._masks:
             seen = [(d >= 0) & (d < window) if window else d >= 0 for d in self.distances]
-            masks = [np.where(each, np.float32(0), np.float32(-np.inf)) for each in seen]
-            self._masks[window] = [torch.as_tensor(mask, device=self.device, dtype=q.dtype) for mask in masks]
+            biases = [np.where(each, np.float32(0), np.float32(-np.inf)) for each in seen]
+            self._masks[window] = [torch.as_tensor(bias, device=self.device, dtype=q.dtype) for bias in biases]
         masks = self._masks[window]
         rows, columns = zip(*(mask.shape for mask in masks), strict=True)
         k, v = self._gather((layer, "k"), k, self.keys), self._gather((layer, "v"), v, self.keys)

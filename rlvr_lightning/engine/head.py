@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from rlvr_lightning.engine.linear import compute_dtype
+
 CHUNK = 2**23  # logits at a time: 32 MB in fp32
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Log-probabilities in fp32."""
+    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
 
 
 def entropy_of(logp: Tensor) -> Tensor:
@@ -19,8 +26,7 @@ def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, t
     edges = torch.searchsorted(rows, torch.arange(0, len(hidden) + size, size, device=rows.device)).tolist()
     for index, start in enumerate(range(0, len(hidden), size)):
         nodes, pairs = slice(start, start + size), slice(edges[index], edges[index + 1])
-        logits = linear(hidden[nodes], weight, bias).float()
-        yield nodes, pairs, rows[pairs] - start, (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        yield nodes, pairs, rows[pairs] - start, tempered(linear(hidden[nodes], weight, bias), temperature)
 
 
 class _Head(torch.autograd.Function):
@@ -35,6 +41,7 @@ class _Head(torch.autograd.Function):
         temperature: float,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         ctx.save_for_backward(hidden, weight, bias, rows, tokens)
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
         chosen, entropy = (torch.zeros(len(x), device=hidden.device) for x in (rows, hidden))
@@ -75,7 +82,5 @@ def log_probs(
 
     hidden is [nodes, size]. rows and tokens are [pairs], with rows in rising order.
     """
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    bias = None if head.bias is None else head.bias.to(dtype)
-    return _Head.apply(hidden.to(dtype), head.weight.to(dtype), bias, rows, tokens, temperature, with_entropy)
+    hidden = hidden.to(compute_dtype(head.weight))
+    return _Head.apply(hidden, head.weight, head.bias, rows, tokens, temperature, with_entropy)

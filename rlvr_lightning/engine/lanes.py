@@ -54,9 +54,10 @@ class Lanes:
                 used.index_copy_(0, targets, used.index_select(0, origins))
         self.owners = self.owners[sources]
         self.sources, self.tokens, self.nodes = self._tensor(sources), self._tensor(tokens), self._tensor(nodes)
-        self.depths = self._tensor(self.prompt_lengths[self.owners] + self.length)
+        self.starts, self.position = self._tensor(self.prompt_lengths[self.owners]), self._tensor([self.length])
+        self.depths = self.starts + self.position
         self.length += 1
-        self._masks: dict[int | None, Tensor] = {}
+        self.masks: dict[int | None, Tensor] = {}
 
         # Seat each prompt's rows side by side, to multiply them with its keys at once.
         counts, seats = [0] * len(self.ends), []
@@ -90,15 +91,15 @@ class Lanes:
 
     def _hidden(self, window: int | None) -> Tensor:
         """[rows, 1, trunk + width + length]: the padding, and whatever has left the window."""
-        if window not in self._masks:
-            starts = self.depths[:, None] - (self.length - 1)
+        if window not in self.masks:
+            starts = self.starts[:, None]
             before = torch.arange(self.trunk + self.width, device=self.device).expand(len(starts), -1)
             own = starts + torch.arange(self.length, device=self.device)
-            hidden = torch.cat([before >= starts, torch.zeros_like(own, dtype=torch.bool)], 1)
+            hidden = torch.cat([before >= starts, own > starts + self.position], 1)
             if window:
-                hidden |= self.depths[:, None] - torch.cat([before, own], 1) >= window
-            self._masks[window] = hidden[:, None]
-        return self._masks[window]
+                hidden |= starts + self.position - torch.cat([before, own], 1) >= window
+            self.masks[window] = hidden[:, None]
+        return self.masks[window]
 
     def _per_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """x [heads, rows, g, a] times its row's prompt's matrix, of [heads, prompts, a, b] -> [heads, rows, g, b]."""
@@ -125,13 +126,15 @@ class Lanes:
         output += (on_own.transpose(0, 1) @ own_v).transpose(0, 1)
         return output.transpose(0, 1).flatten(1, 2)
 
+    def _prompt_ends(self, name: Hashable, taps: int) -> Tensor:
+        """[prompts, taps, c]: the value at each prompt's last nodes."""
+        nodes = self._tensor(lineage(self.cache.tree, self.ends, taps))
+        return self.cache.stores[name][0, nodes.clamp(min=0)].masked_fill((nodes == ROOT)[..., None], 0)
+
     def recall(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
         name = (layer, "x")
         if name not in self.recent:
-            nodes = self._tensor(lineage(self.cache.tree, self.ends, taps))
-            self.recent[name] = self.cache.stores[name][0, nodes.clamp(min=0)].masked_fill(
-                (nodes == ROOT)[..., None], 0
-            )
+            self.recent[name] = self._prompt_ends(name, taps)
         if self.keep:
             self.cache.write(name, self.nodes, x[None])
         self.recent[name] = torch.cat([self.recent[name][self.sources, 1:], x[:, None]], 1)

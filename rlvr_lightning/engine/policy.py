@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlvr_lightning.engine import walk
+from rlvr_lightning.engine.fixed import FixedSampler
 from rlvr_lightning.engine.linear import ready_to_sample
 from rlvr_lightning.engine.sampling import PlainSampler, Request, Sampler
 from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs, tree_log_probs
@@ -22,6 +23,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.on_tree = False
+        self.tree_sampler = TreeSampler
         for weight in self.parameters():
             # Weights mapped from a file can be misaligned. The CPU then rounds otherwise than after a resume.
             if weight.requires_grad and weight.data_ptr() % 64:
@@ -49,24 +51,38 @@ class Policy(nn.Module):
         with _fresh_casts():
             if self.on_tree:
                 with ready_to_sample(self.network):
-                    yield TreeSampler(self.network, stop_ids, temperature, max_rows, keep)
+                    yield self.tree_sampler(self.network, stop_ids, temperature, max_rows, keep)
             else:
                 yield PlainSampler(self.network, stop_ids, temperature, max_rows)
 
-    def use_tree(self) -> None:
-        """Switch to the tree if it gives what the plain path gives on a small probe. Otherwise say why not."""
+    def use_tree(self, fixed_shapes: bool | None = None) -> None:
+        """Switch to the tree if it gives what the plain path gives on a small probe. Otherwise say why not.
+
+        `fixed_shapes` chooses how to decode. By default, a GPU does so with fixed shapes.
+        """
+        name = type(self.network).__name__
+        if problem := self._problem(TreeSampler):
+            log.warning(f"{name} takes the slower, plain path, since the token tree does not fit it: {problem}")
+            return
+        self.on_tree = True
+        if self.network.device.type == "cuda" if fixed_shapes is None else fixed_shapes:
+            if problem := self._problem(FixedSampler):
+                log.warning(f"{name} cannot decode with fixed shapes, so sampling may be slower: {problem}")
+            else:
+                self.tree_sampler = FixedSampler
+
+    def _problem(self, sampler: type[TreeSampler]) -> str | None:
         try:
             walk.prepare(self.network)
-            self._probe()
-            self.on_tree = True
+            self._probe(sampler)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # an unknown architecture can fail in any way
-            name = type(self.network).__name__
-            log.warning(f"{name} takes the slower, plain path, since the token tree does not fit it: {brief(error)}")
+            return brief(error) or type(error).__name__
+        return None
 
     @torch.no_grad()
-    def _probe(self) -> None:
+    def _probe(self, sampler: type[TreeSampler]) -> None:
         model = self.network
         head = model.get_output_embeddings()
         if type(head) is not nn.Linear:
@@ -74,7 +90,7 @@ class Policy(nn.Module):
         ids = tuple((7 * i + 11) % head.out_features for i in range(12))
         requests = [Request(context, 3, seed) for seed, context in enumerate([ids[:6], ids[:6], ids[:3] + ids[7:]])]
         with ready_to_sample(model):
-            samples = TreeSampler(model, (), 1.0, len(requests), keep=False).sample(requests)
+            samples = sampler(model, (), 1.0, len(requests), keep=False).sample(requests)
         traces = [[Span(request.context, tuple(s.ids))] for request, s in zip(requests, samples, strict=True)]
         plain, tree = (path(model, traces, 1.0, False)[0] for path in (plain_log_probs, tree_log_probs))
         sampled = plain.new_tensor([logprob for sample in samples for logprob in sample.logprobs])

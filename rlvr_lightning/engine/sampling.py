@@ -1,7 +1,7 @@
 """What a sampler is, how a token is drawn, and the plain sampler that the tree's must equal."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rlvr_lightning.engine.head import entropy_of
+from rlvr_lightning.engine.head import tempered
 from rlvr_lightning.engine.tree import Ids
 
 
@@ -39,39 +39,54 @@ class Sampler(Protocol):
         """Drop any cache: the episodes are over, and the weights may change."""
 
 
+def uniforms(seed: int) -> Iterator[float]:
+    """A reply's own stream of numbers in (0, 1]. Each picks one token."""
+    rng = random.Random(seed)
+    while True:
+        yield 1 - rng.random()
+
+
+def pick(logits: Tensor, numbers: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Pick a token off each row's cumulative softmax for each of its `numbers`, [rows, draws].
+
+    Returns tokens, log-probabilities and entropies, all [rows, draws]. Temperature 0 is greedy, and measures nothing.
+    """
+    if temperature == 0:
+        zeros = torch.zeros_like(numbers)
+        return logits.argmax(-1, keepdim=True).expand_as(numbers), zeros, zeros
+    logp = tempered(logits, temperature)
+    chances = logp.exp()
+    cumulative = chances.cumsum(-1)
+    tokens = torch.searchsorted(cumulative, numbers * cumulative[:, -1:]).clamp(max=logits.shape[-1] - 1)
+    chosen = logp.gather(1, tokens)
+    entropy = -chances.mul_(logp.clamp_(min=-1e4)).sum(-1, keepdim=True)  # the clamp keeps 0 × -inf out
+    return tokens, chosen, entropy.expand_as(numbers)
+
+
 class Draws:
-    """Replies in progress. Each has its own stream of uniform numbers, which pick tokens off the cumulative softmax."""
+    """Replies in progress."""
 
     def __init__(self, requests: Sequence[Request], temperature: float, stop_ids: Collection[int]) -> None:
         self.requests, self.temperature, self.stop_ids = requests, temperature, stop_ids
         self.samples = [Sample() for _ in requests]
-        self.streams = [random.Random(request.seed) for request in requests] if temperature else []
+        self.streams = [uniforms(request.seed) for request in requests]
 
     def goes_on(self, index: int) -> bool:
         ids = self.samples[index].ids
         return not ids or (len(ids) < self.requests[index].limit and ids[-1] not in self.stop_ids)
 
     def draw(self, logits: Tensor, members: Sequence[Sequence[int]]) -> None:
-        """Add a token to each reply in `members[row]`, drawn from `logits[row]`. Temperature 0 is greedy."""
-        indices = [index for row in members for index in row]
-        rows = torch.tensor([row for row, each in enumerate(members) for _ in each], device=logits.device)
-        if self.temperature == 0:
-            for index, token in zip(indices, logits.argmax(-1)[rows].tolist(), strict=True):
-                self.samples[index].ids.append(token)
-            return
-        logp = (logits.float() / self.temperature).log_softmax(-1)
-        cumulative = logp.exp().cumsum(-1)
+        """Add a token to each reply in `members[row]`, drawn from `logits[row]`."""
         width = max(map(len, members))
-        uniforms = [[1 - self.streams[i].random() for i in row] + [1.0] * (width - len(row)) for row in members]
-        picks = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms) * cumulative[:, -1:])
-        seats = torch.tensor([seat for row in members for seat in range(len(row))], device=logits.device)
-        tokens = picks[rows, seats].clamp(max=logits.shape[-1] - 1)
-        drawn = zip(indices, tokens.tolist(), logp[rows, tokens].tolist(), entropy_of(logp)[rows].tolist(), strict=True)
-        for index, token, logprob, entropy in drawn:
-            sample = self.samples[index]
-            sample.ids.append(token)
-            sample.logprobs.append(logprob)
-            sample.entropy += entropy
+        numbers = [[next(self.streams[index]) for index in row] + [1.0] * (width - len(row)) for row in members]
+        drawn = pick(logits, torch.tensor(numbers, device=logits.device), self.temperature)
+        for row in zip(members, *(each.tolist() for each in drawn), strict=True):
+            for index, token, logprob, entropy in zip(*row, strict=False):
+                sample = self.samples[index]
+                sample.ids.append(token)
+                if self.temperature:
+                    sample.logprobs.append(logprob)
+                    sample.entropy += entropy
 
 
 @dataclass

@@ -40,13 +40,18 @@ class TreeSampler:
         return [samples[index] for index in range(len(requests))]
 
     def _wave(self, requests: list[Request]) -> list[Sample]:
-        askers: dict[Ids, list[int]] = defaultdict(list)
-        for index, request in enumerate(requests):
-            askers[request.context].append(index)
-        paths, hidden = self._prefill(list(askers))
+        contexts: dict[Ids, int] = {}
+        owners = [contexts.setdefault(request.context, len(contexts)) for request in requests]
+        return self._decode(requests, owners, *self._prefill(list(contexts)))
+
+    def _decode(self, requests: list[Request], owners: list[int], paths: list[list[int]], ends: Tensor) -> list[Sample]:
+        """Request i follows `paths[owners[i]]`, whose last hidden state is in `ends`."""
         lanes = Lanes(self.cache, paths, len(requests), self.model.device, self.keep)
         draws, head = Draws(requests, self.temperature, self.stop_ids), self.model.get_output_embeddings()
-        members, nodes = list(askers.values()), [path[-1] for path in paths]
+        members: list[list[int]] = [[] for _ in paths]
+        for index, owner in enumerate(owners):
+            members[owner].append(index)
+        hidden, nodes = ends, [path[-1] for path in paths]
         while True:
             draws.draw(head(hidden), members)
             forks: dict[tuple[int, int], list[int]] = defaultdict(list)  # (row, token) -> replies

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, GradientCheckpointingLayer
 
+from rlvr_lightning.engine.linear import is_plain_lora, lora
+
 ATTENTION = "rlvr_tree"
 LAYER_TYPES = {"full_attention", "sliding_attention", "conv"}
 
@@ -72,7 +74,7 @@ def _attention(
         raise Unsupported("its sliding window is known only to its mask")
     assert walk is not None
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    # A CPU is faster in fp32 here: its bf16 kernels are compiled anew for each shape, and a tree's shapes keep changing.
+    # A CPU is faster in fp32 here: its bf16 kernels are compiled for each shape, and a tree's shapes keep changing.
     dtype = torch.float32 if v.is_cpu else v.dtype
     with torch.autocast(v.device.type, enabled=False):
         output = walk.attend(layer, q[0].to(dtype), k[0].to(dtype), v[0].to(dtype), scale, kwargs.get("sliding_window"))
@@ -93,6 +95,12 @@ def _short_conv(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) ->
     return layer.out_proj((gate_out * mixed)[None])
 
 
+def _lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if _active.get() is None or not is_plain_lora(layer):
+        return type(layer).forward(layer, x, *args, **kwargs)
+    return lora(layer, x)
+
+
 def prepare(model: Any) -> None:
     """Make `model` walkable, or raise Unsupported."""
     if unknown := set(getattr(model.config, "layer_types", None) or ()) - LAYER_TYPES:
@@ -102,6 +110,8 @@ def prepare(model: Any) -> None:
     for layer in model.modules():
         if type(layer).__name__ == "Lfm2ShortConv":
             layer.forward = partial(_short_conv, layer)
+        elif is_plain_lora(layer):
+            layer.forward = partial(_lora, layer)
 
 
 def checkpoint_layers(model: Any) -> int:

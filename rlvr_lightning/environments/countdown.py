@@ -17,7 +17,9 @@ from rlvr_lightning.errors import require
 SYSTEM_PROMPT = """\
 Write one arithmetic expression that equals the target. Use each of the numbers exactly once, with only + - * / and \
 brackets. Work it out briefly in <think> tags, then put the expression alone in <answer> tags, with no equals sign.
-For the numbers a, b, c, d, an answer looks like this: <answer>a + b - c + d</answer>"""
+For the numbers a, b, c, a reply looks like this:
+<think>First a + b, then take away c.</think>
+<answer>a + b - c</answer>"""
 
 MAX_NUMBERS = 6
 MAX_NUMBER = 1_000_000

@@ -161,7 +161,7 @@ class Learner(ModelModule):
             for batch in batches:
                 loss = loss_of(batch)
                 total += loss.detach()
-                self.manual_backward(loss * strategy.world_size if sharded else loss)  # FSDP averages over ranks
+                self.manual_backward(loss * self.trainer.world_size if sharded else loss)  # FSDP averages over ranks
             for _ in range(idle):
                 self.manual_backward(self.policy([[Span((0,), (0,))]])[0].sum() * 0)  # FSDP's ranks move in step
             for parameter in parameters:

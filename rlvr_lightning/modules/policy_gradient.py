@@ -1,7 +1,7 @@
 """The step that every policy-gradient algorithm takes."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class PolicyGradient(Learner):
         self.group_size, self.temperature, self.updates_per_step = group_size, temperature, updates_per_step
         self.beta, self.entropy_bonus = beta, entropy_bonus
         self.reference: Reference | None = None
-        self._sums: Counter[str] = Counter()
+        self._sums: dict[str, float] = defaultdict(float)
         self._draws: list[list[Group]] = []  # all that the current step has sampled
         self._told_of_limit = False
 
@@ -160,7 +160,7 @@ class PolicyGradient(Learner):
         sums: Counter[str] = Counter()
         for each in from_all_ranks(self._sums):
             sums.update(each)
-        self._sums, self._draws, groups = Counter(), [], draws[0]
+        self._sums, self._draws, groups = defaultdict(float), [], draws[0]
         episodes = [episode for group in groups for episode in group]
         played = [episode for episode in episodes if episode.num_tokens]
         total = sum(sum(plain_lengths(_trace(e))) for draw in draws for group in draw for e in group if e.num_tokens)

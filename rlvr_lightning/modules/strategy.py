@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -62,6 +63,11 @@ class FullySharded(ModelParallelStrategy):
                 if isinstance(value, Tensor) and value.shape == parameters[index].shape:
                     state[name] = like(parameters[index], value)
         optimizer.load_state_dict(saved)
+
+
+def is_rank_zero() -> bool:
+    """It can be asked before there is a trainer."""
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def from_all_ranks(value: Any) -> list[Any]:

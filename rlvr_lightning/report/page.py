@@ -34,7 +34,7 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
     ordered = sorted(names, key=_place)
     shares = [name for name in ordered if any(LOW + name in metrics for *_, metrics in columns)]
     bars = ([name for name in shares if HEADLINE.fullmatch(name)] or shares)[:12]
-    described = [
+    described: list[dict[str, Any]] = [
         {"name": run.name, "colour": colour, "curves": _curves(run), "bars": _bars(run, bars)}
         for run, colour in zip(runs, colours, strict=True)
     ]

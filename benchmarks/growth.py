@@ -1,0 +1,141 @@
+"""How a step's cost grows, and the benchmark for a GPU. It needs no download and no package beyond our own.
+
+    python benchmarks/growth.py [--cases qwen lfm2] [--plain] [--json]
+
+Models have random weights of the published shapes, and replies run to a set length. They share only their prompts, so
+this is the tree at its worst. --plain adds the baseline: `generate`, then the update on padded rows.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import machine
+import torch
+from timing import timed_fit
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rlvr_lightning.datamodules import EnvironmentDataModule
+from rlvr_lightning.environments import Environment, Episode, Message, Score, Task
+from rlvr_lightning.modules import CISPO, GRPO
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # a small tokenizer, with a token for each digit
+
+from tiny import make_tokenizer
+
+SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+ATTENTION = {2, 5, 9, 13, 17, 21, 24, 27}
+LFM2 = {
+    "block_auto_adjust_ff_dim": False,
+    "layer_types": ["full_attention" if i in ATTENTION else "conv" for i in range(30)],
+}
+SHAPES = {
+    "SmolLM2-135M": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
+    "Qwen2.5-0.5B": ("qwen2", (151936, 896, 4864, 24, 14), {"num_key_value_heads": 2}),
+    "LFM2-2.6B": ("lfm2", (65536, 2048, 10752, 30, 32), {"num_key_value_heads": 8, **LFM2}),
+}
+SYSTEM_DIGITS, TASK_DIGITS = 100, 15
+
+
+class Case(NamedTuple):
+    shape: str
+    tasks: int
+    group_size: int
+    reply_tokens: int
+    turns: int = 1
+    lora_rank: int = 0
+
+
+CASES = {
+    "group-8": Case("SmolLM2-135M", 2, 8, 24),
+    "group-64": Case("SmolLM2-135M", 2, 64, 24),
+    "tasks-8": Case("SmolLM2-135M", 8, 8, 8),
+    "tasks-80": Case("SmolLM2-135M", 80, 8, 8),
+    "reply-64": Case("SmolLM2-135M", 1, 8, 64),
+    "reply-640": Case("SmolLM2-135M", 1, 8, 640),
+    "qwen": Case("Qwen2.5-0.5B", 8, 8, 20),
+    "lfm2": Case("LFM2-2.6B", 32, 8, 128, turns=4, lora_rank=8),  # the first CISPO round's step; for a GPU
+}
+
+
+class Digits(Environment):
+    def __init__(self, max_turns: int) -> None:
+        self.max_turns = max_turns
+
+    def make_task(self, rng: random.Random) -> Task:
+        return {"text": "".join(rng.choices("0123456789", k=TASK_DIGITS))}
+
+    def start(self, task: Task) -> list[Message]:
+        return [{"role": "system", "content": "1" * SYSTEM_DIGITS}, {"role": "user", "content": task["text"]}]
+
+    def respond(self, task: Task, replies: Sequence[str]) -> str:
+        return task["text"]
+
+    def score(self, task: Task, replies: Sequence[str]) -> Score:
+        return Score(0.0)
+
+    def score_all(self, episodes: Sequence[Episode]) -> list[Score]:
+        return [Score(random.Random(episode.seed).random()) for episode in episodes]  # so every episode is trained
+
+
+def save_model(shape: str, folder: str) -> None:
+    kind, sizes, more = SHAPES[shape]
+    tokens = {"eos_token_id": 2, "bos_token_id": None, "pad_token_id": None, "max_position_embeddings": 8192}
+    config = AutoConfig.for_model(
+        kind, **dict(zip(SIZES, sizes, strict=True)), **more, **tokens, tie_word_embeddings=True
+    )
+    torch.manual_seed(0)
+    with torch.device(machine.DEVICE):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def one(name: str, side: str, folder: str, steps: str) -> dict[str, Any]:
+    case, budget = CASES[name], 8192 if machine.DEVICE == "cuda" else 1024
+    options = {"group_size": case.group_size, "max_new_tokens": case.reply_tokens, "lora_rank": case.lora_rank}
+    kind = CISPO if case.lora_rank else GRPO
+    module = kind(folder, micro_batch_tokens=budget, token_tree=side == "tree", **options)
+    module.activation_checkpointing = name == "lfm2"
+    data = EnvironmentDataModule(Digits(case.turns), tasks_per_step=case.tasks, dev_size=1, seed=0)
+    return timed_fit(module, data, int(steps), machine.precision(), never_stop=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="by default all; without a GPU, all but lfm2")
+    parser.add_argument("--steps", type=int, default=3, help="measured steps, after one of warm-up")
+    parser.add_argument("--plain", action="store_true")
+    parser.add_argument("--json", action="store_true", help="one object to a line")
+    parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.one:
+        print(json.dumps(one(*options.one)))
+        return
+    print(json.dumps(machine.describe()))
+    with tempfile.TemporaryDirectory() as root:
+        for name in options.cases or [name for name in CASES if name != "lfm2" or machine.DEVICE == "cuda"]:
+            if not (folder := Path(root, CASES[name].shape)).exists():
+                save_model(CASES[name].shape, str(folder))
+            for side in ["tree", "plain"] if options.plain else ["tree"]:
+                command = [sys.executable, __file__, "--one", name, side, str(folder), str(options.steps)]
+                if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+                    sys.exit(f"The {side} side of {name} failed:\n{done.stderr[-2000:]}")
+                row = {"case": name, "side": side, **json.loads(done.stdout.splitlines()[-1])}
+                seconds, tokens = median(row["seconds"]), row["tokens/sampled"]
+                line = (
+                    f"{name:<10}{side:<6}{seconds:8.2f} s ({min(row['seconds']):.2f}-{max(row['seconds']):.2f}), "
+                    f"{tokens:.0f} tokens, {1e3 * seconds / tokens:.2f} ms each, {row['peak_gib']:.2f} GiB, "
+                    f"floor {row['floor']:.2f} s"
+                )
+                print(json.dumps(row) if options.json else line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
