@@ -20,9 +20,13 @@ def entropy_of(logp: Tensor) -> Tensor:
     return -(logp.exp() * logp.clamp(min=-1e4)).sum(-1)  # the clamp keeps 0 × -inf out
 
 
+def _room(hidden: Tensor) -> int:
+    return CHUNK * (1 if hidden.is_cpu else 16)
+
+
 def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, temperature: float) -> Any:
     """Yield (span of nodes, span of pairs, their rows within the chunk, log-softmax [chunk, vocabulary])."""
-    size = max(1, CHUNK * (1 if hidden.device.type == "cpu" else 16) // len(weight))
+    size = max(1, _room(hidden) // len(weight))
     edges = torch.searchsorted(rows, torch.arange(0, len(hidden) + size, size, device=rows.device)).tolist()
     for index, start in enumerate(range(0, len(hidden), size)):
         nodes, pairs = slice(start, start + size), slice(edges[index], edges[index + 1])
@@ -68,10 +72,10 @@ class _Head(torch.autograd.Function):
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
             d_hidden[nodes] = d_logits @ weight
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[nodes])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden[nodes]
+            if d_weight is not None:  # in slices, or each sum would need two temporaries of the whole head's size
+                words = max(1, _room(hidden) // 8 // hidden.shape[1])
+                for target, part in zip(d_weight.split(words), d_logits.T.split(words), strict=True):
+                    target += part @ hidden[nodes]
         return d_hidden, d_weight, d_bias, None, None, None, None
 
 
