@@ -1,4 +1,4 @@
-# A small model learns Countdown in about ten minutes on two CPU cores.
+# A small model learns Countdown in five to ten minutes on two CPU cores.
 model:
   class_path: rlvr_lightning.modules.GRPO
   init_args:
@@ -12,4 +12,4 @@ data:
     reward: dense
     tasks_per_step: 8
 trainer:
-  max_steps: 35
+  max_steps: 50
