@@ -19,17 +19,20 @@ from processes import command, two_ranks
 from runs import recipe
 from tiny import Letters, save_model
 
+from rlvr_lightning.engine.linear import COPY_UP_TO
+
 SMALL = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "initializer_range": 0.02}
 CASES = {"all weights": {}, "all weights, KL": {"beta": 0.04}, "LoRA": {"lora_rank": 8}}
-TOLERANCE = 0.1
+TOLERANCE = 40e6  # bytes, of 130 to 700 million
 
 
 def formula(trained: float, frozen: float, kl: bool, shards: int | None) -> float:
     """Peak bytes on one device under bf16-mixed, less activations and caches. `shards` is None without FSDP."""
     kept = (12 + 4 * kl) * trained  # fp32 weights, Adam's two moments, the reference
+    joined = 2 * frozen if trained + frozen <= COPY_UP_TO else 0  # the sampler's copy of a small model
     if shards is None:
-        return kept + 2 * frozen + (4 + 2) * trained  # in the update: gradients, and bf16 copies
-    return (kept + 2 * frozen) / shards + (4 + 2) * trained + 2 * frozen  # in sampling: all weights, and bf16 copies
+        return kept + 2 * frozen + max((4 + 2) * trained, joined)  # in the update: gradients, and bf16 copies
+    return (kept + 2 * frozen) / shards + (4 + 2) * trained + 2 * frozen + joined  # in sampling: all of the weights
 
 
 class Mallinfo(ctypes.Structure):
@@ -83,16 +86,18 @@ if __name__ == "__main__":
     print("| Model | Trained | One device, or DDP | FSDP on 2 | FSDP on 4 | FSDP on 8 |")
     for size in 0.5, 2.6, 7:
         for name, options in CASES.items():
-            trained, frozen = (0.01 * size, size) if "lora_rank" in options else (size, 0)
-            cells = (f"{formula(trained, frozen, 'beta' in options, shards):.1f}" for shards in (None, 2, 4, 8))
+            trained, frozen = (1e7 * size, 1e9 * size) if "lora_rank" in options else (1e9 * size, 0)
+            cells = (f"{formula(trained, frozen, 'beta' in options, shards) / 1e9:.1f}" for shards in (None, 2, 4, 8))
             print(f"| {size}B | {name} | {' | '.join(cells)} |")
     gaps = []
     with tempfile.TemporaryDirectory() as folder:
         # Stored in fp16, so that loading allocates the weights and does not map the file.
         small = save_model(Path(folder, "model"), dtype="float16", **SMALL)
+        least = save_model(Path(folder, "least"), dtype="float16")  # what it takes is imports and other fixed costs
         for strategy in "ddp", "fsdp":
             for name, options in CASES.items():
-                peak, expected = measure(Path(folder), small, strategy, options)
-                gaps.append(abs(peak / expected - 1))
+                both = (measure(Path(folder), model, strategy, options) for model in (small, least))
+                peak, expected = (a - b for a, b in zip(*both, strict=True))
+                gaps.append(abs(peak - expected))
                 print(f"{strategy}, {name}: {peak / 1e6:.0f} MB measured, {expected / 1e6:.0f} calculated", flush=True)
     sys.exit(max(gaps) > TOLERANCE)
