@@ -150,7 +150,7 @@ def test_score_counts_a_missing_prediction_as_wrong(cli):
     flags = ["--config", "grpo_countdown.yaml", "--data.dev_file", jsonl("dev.jsonl", PUZZLES), "--json"]
     rows = [
         {"id": "c", "completion": "<think>.</think><answer>8/(3-8/3)</answer>", "num_tokens": "20.0"},
-        {"id": "a", "completion": "<answer>3+7+8</answer>", "num_tokens": 9},
+        {"id": " a ", "completion": "<answer>3+7+8</answer>", "num_tokens": 9},
     ]
     code, out, err = cli("score", jsonl("p.jsonl", rows), *flags)
     metrics = json.loads(out)

@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     settings = Settings("score", argv, add_arguments)
     rows = list(read_rows(settings.config.predictions))
     prepare_data(settings)
-    data, split, first = settings.data, settings.config.split, str(rows[0][1].get("id"))
+    data, split, first = settings.data, settings.config.split, str(rows[0][1].get("id")).strip()
     if split is None and all(task["id"] != first for task in data.dev_tasks):
         split = "test" if any(task["id"] == first for task in data.test_tasks) else "dev"
     split = split or "dev"
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
     episodes = {task["id"]: Episode(task) for task in (data.test_tasks if split == "test" else data.dev_tasks)}
     for where, row in rows:
         require("id" in row, f"{where}: the row has no id. Add that of its task.")
-        name = str(row["id"])
+        name = str(row["id"]).strip()
         require(
             name in episodes,
             f"{where}: no {split} task has the id {name!r}. Set --data.{split}_file to the file that was answered, "

@@ -75,7 +75,7 @@ class EnvironmentDataModule(LightningDataModule):
                 raise UserError(f"{where}: the row has no {error}. Add that field.") from error
             except (TypeError, ValueError) as error:
                 raise UserError(f"{where}: {error}") from error
-            name = f"{Path(path).stem}-{len(tasks):05d}" if row.get("id") in (None, "") else str(row["id"])
+            name = ("" if row.get("id") is None else str(row["id"]).strip()) or f"{Path(path).stem}-{len(tasks):05d}"
             require(name not in tasks, f"{where}: the id {name!r} is used twice. Give each row its own.")
             tasks[name] = {**task, "id": name}
         return list(tasks.values())

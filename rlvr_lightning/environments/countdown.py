@@ -3,6 +3,7 @@
 import math
 import random
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
@@ -82,7 +83,7 @@ class Countdown(Environment):
         tier = row.get("difficulty")
         if tier in (None, ""):
             tier = next((name for name, known in TIERS.items() if len(numbers) <= known.size), "hard")
-        tier = str(tier).strip().lower()
+        tier = unicodedata.normalize("NFKC", str(tier)).strip().lower()
         if not re.fullmatch(r"[\w-]{1,32}", tier) or tier == "beyond_sum":
             raise ValueError("difficulty must be one short word, such as easy, medium or hard.")
         return {"difficulty": tier, "numbers": numbers, "target": target}
