@@ -51,6 +51,8 @@ def module_of(spec: dict[str, Any]) -> Any:
 
     options = {name: spec[name] for name in ("max_new_tokens", "beta", "lora_rank")}
     kind = CISPO if spec["task"] == "tictactoe" else GRPO
+    if (spec["task"], spec["side"]) == ("tictactoe", "tree"):
+        options["micro_batch_tokens"] = 3072  # a cut repeats a game's long beginning; padded rows lose nothing by one
     return kind(spec["model"], group_size=GROUP_SIZE, token_tree=spec["side"] == "tree", **options)
 
 
