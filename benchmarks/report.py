@@ -63,7 +63,8 @@ def seconds_to_open(report: Path) -> float:
         )
         page = browser.new_page(viewport={"width": 1440, "height": 900})
         page.goto(report.as_uri(), wait_until="commit")
-        return page.wait_for_function("document.body?.dataset.ready && performance.now()").json_value() / 1000
+        page.wait_for_selector("body[data-ready]", state="attached")
+        return page.evaluate("performance.now()") / 1000
 
 
 if __name__ == "__main__":

@@ -78,8 +78,8 @@ stages:
       init_args:
         <<: *cispo
         model_name_or_path: stage:cispo1
-        beta: 0.02
-        learning_rate: 4e-4
+        temperature: 1.4  # by now the policy is too sure of itself to find its mistakes
+        learning_rate: 6e-4
         decay_steps: 190
         final_rate_share: 0.05
     data:
@@ -87,7 +87,8 @@ stages:
       init_args:
         <<: *rules
         tasks_per_step: 24
-        epsilon_min: 0.4
+        epsilon_min: 0.1
+        epsilon_max: 0.8
         max_turns: 5
     trainer:
       max_steps: 200
