@@ -64,7 +64,7 @@ def seconds_to_open(report: Path) -> float:
         page = browser.new_page(viewport={"width": 1440, "height": 900})
         page.goto(report.as_uri(), wait_until="commit")
         page.wait_for_selector("body[data-ready]", state="attached")
-        return page.evaluate("performance.now()") / 1000
+        return float(page.get_attribute("body", "data-ready")) / 1000
 
 
 if __name__ == "__main__":

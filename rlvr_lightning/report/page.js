@@ -71,7 +71,7 @@ const watcher = new IntersectionObserver(async (entries) => {
   const nodes = entries.filter((entry) => entry.isIntersecting).map((entry) => entry.target);
   nodes.forEach((node) => watcher.unobserve(node));
   await Promise.all(nodes.map((node) => (node.id === "bars" ? drawBars : drawCurve)(node)));
-  document.body.dataset.ready = "true";
+  document.body.dataset.ready ??= performance.now();
 });
 document.querySelectorAll(".curve, #bars").forEach((node) => watcher.observe(node));
 

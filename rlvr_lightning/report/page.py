@@ -15,7 +15,7 @@ from rlvr_lightning.report.groups import embed, thinned
 from rlvr_lightning.report.paired import Comparison
 from rlvr_lightning.report.runs import HIGH, LOW, Run
 
-MAX_BYTES = 9_500_000  # the groups get what the rest leaves of this
+MAX_BYTES = 8_000_000  # the groups get what the rest leaves of this
 MAX_POINTS = 500  # of a training curve
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 # The first six of these that any run has are shown at once. The other curves are folded away.
