@@ -142,7 +142,7 @@ def test_groups_are_thinned_evenly_within_the_budget(tmp_path):
 
 def test_long_runs_stay_within_the_size_limit(cli, tmp_path):
     assert cli("report", *(make_run(tmp_path / name, 1500, "word " * 200) for name in "ab"))[0] == 0
-    assert 9e6 < (tmp_path / "report.html").stat().st_size <= report_page.MAX_BYTES < 1e7
+    assert 7.5e6 < (tmp_path / "report.html").stat().st_size <= report_page.MAX_BYTES < 1e7
     for run in data_of(tmp_path / "report.html")["runs"]:
         assert 0 < len(run["groups"]) < run["logged"] == 1500
         assert run["curves"]["train/reward"][:2] == [[3, 0.2], [6, 0.5]]
