@@ -54,3 +54,8 @@ def json_line(row: Any) -> str:
 
 def write_jsonl(path: str | Path, rows: Iterable[Any]) -> None:
     write_text(path, "".join(map(json_line, rows)))
+
+
+def copy_file(source: str | Path, target: Path) -> None:
+    with replacing(target) as draft:
+        shutil.copyfile(source, draft)

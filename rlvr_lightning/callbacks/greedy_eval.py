@@ -13,7 +13,7 @@ from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.saving import Checkpoints
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import require
-from rlvr_lightning.files import replacing, write_json
+from rlvr_lightning.files import copy_file, write_json
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.rollout.evaluation import CHUNK, Evaluation, evaluate
 from rlvr_lightning.rollout.metrics import HIGH, LOW, pass_at_k
@@ -67,8 +67,7 @@ class GreedyEval(Callback):
         if self.best_step is not None:
             origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else folder
             for path in evaluation_folder(origin, self.best_step).glob("*.jsonl"):
-                with replacing(folder / path.name) as draft:
-                    shutil.copyfile(path, draft)
+                copy_file(path, folder / path.name)
             write_json(folder / "metrics.json", self.history[self.best_step])
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:

@@ -15,7 +15,7 @@ from rlvr_lightning.callbacks.export import export
 from rlvr_lightning.callbacks.folder import BEST, EVALUATIONS, LAST, MODEL, run_folder, step_of
 from rlvr_lightning.checkpoints import read_checkpoint
 from rlvr_lightning.errors import log, require
-from rlvr_lightning.files import replacing
+from rlvr_lightning.files import copy_file, replacing
 from rlvr_lightning.modules.strategy import from_all_ranks, is_rank_zero
 
 # SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
@@ -70,8 +70,7 @@ class Checkpoints(Checkpoint):
             return
         for path in resumed, resumed.with_name(BEST):
             if step_of(path) == step:
-                with replacing(best) as draft:
-                    shutil.copyfile(path, draft)
+                copy_file(path, best)
                 return
         log.warning(f"There is no {BEST} of step {step} beside {resumed}, so model/ may not get the best weights.")
 
@@ -130,7 +129,6 @@ class Checkpoints(Checkpoint):
         if trainer.is_global_zero and not self.signal:
             folder = run_folder(trainer)
             if not (folder / LAST).exists():  # resumed with no steps left to take
-                with replacing(folder / LAST) as draft:
-                    shutil.copyfile(str(trainer.ckpt_path), draft)
+                copy_file(str(trainer.ckpt_path), folder / LAST)
             best = read_checkpoint(folder / (BEST if (folder / BEST).exists() else LAST))
             export(best, folder / MODEL, base=pl_module.model_name_or_path, trusted=pl_module.trust_remote_code)

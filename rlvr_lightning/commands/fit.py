@@ -33,9 +33,9 @@ class Announce(Callback):
             )
 
 
-def _resume(settings: Settings, folder: Path) -> str:
+def _command(name: str, checkpoint: Path, settings: Settings) -> str:
     trust = ["--trust_checkpoint"] if settings.needs_trust else []
-    return shlex.join(["rlvr-lightning", "fit", "--ckpt_path", str(folder / LAST), *trust])
+    return shlex.join(["rlvr-lightning", name, "--ckpt_path", str(checkpoint), *trust])
 
 
 def main(argv: list[str]) -> int:
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
     if settings.checkpoint and (state := settings.checkpoint.get(type(data).__qualname__)):
         data.load_state_dict(state)  # a changed file is found before the model loads
     with running(settings, output) as (trainer, folder):
-        callbacks = vars(trainer)["callbacks"]
+        callbacks, resume = vars(trainer)["callbacks"], _command("fit", folder / LAST, settings)
         callbacks.insert(0, Announce(settings, folder))
         try:
             trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path)
@@ -58,20 +58,19 @@ def main(argv: list[str]) -> int:
             if not isinstance(stop.__context__, KeyboardInterrupt):
                 raise
             if trainer.is_global_zero and (folder / LAST).exists():
-                print(f"\nStopped without saving. To resume from the last checkpoint:\n  {_resume(settings, folder)}")
+                print(f"\nStopped without saving. To resume from the last checkpoint:\n  {resume}")
             raise KeyboardInterrupt from None
     if not trainer.is_global_zero:
         return 0
     scores = next(callback for callback in callbacks if isinstance(callback, GreedyEval))
     saver = next(callback for callback in callbacks if isinstance(callback, Checkpoints))
-    trust = " --trust_checkpoint" if settings.needs_trust else ""
     if saver.signal:
-        print(f"\nSaved step {trainer.global_step}. To resume:\n  {_resume(settings, folder)}")
+        print(f"\nSaved step {trainer.global_step}. To resume:\n  {resume}")
         return 128 + saver.signal
     first, best, last = min(scores.history), scores.best_step or 0, max(scores.history)
     columns = {"before": first, f"best (step {best})": best} | ({} if last == best else {f"last (step {last})": last})
     print()
     print_scores({title: scores.history[step] for title, step in columns.items()})
     print(f"\nThe best weights are in {folder / MODEL}. Next:")
-    print(f"  rlvr-lightning validate --ckpt_path {shlex.quote(str(folder / BEST))}{trust}")
+    print("  " + _command("validate", folder / BEST, settings))
     return 0
