@@ -162,6 +162,14 @@ def test_score_counts_a_missing_prediction_as_wrong(cli):
         assert code == 2 and "line 3" in err and cause in err
 
 
+def test_score_finds_a_prompt_whose_id_has_spaces(cli):
+    prompts = jsonl("dev.jsonl", [{"id": " a ", "prompt": "2 + 2", "answer": "4"}])
+    flags = "--data", "PromptDataModule", "--data.rewards", "[exact_match]", "--data.dev_file", prompts, "--json"
+    code, out, err = cli("score", jsonl("p.jsonl", [{"id": " a ", "completion": "4"}]), *flags)
+    assert code == 0, err
+    assert json.loads(out)["accuracy"] == 1
+
+
 def test_intervals_are_wilsons():
     from scipy.stats import binomtest
 

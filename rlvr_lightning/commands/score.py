@@ -10,6 +10,7 @@ from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.commands.validate import prepare_data
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Episode, Turn
+from rlvr_lightning.environments.cells import row_id
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.metrics import summarize
@@ -29,7 +30,7 @@ def main(argv: list[str]) -> None:
     settings = Settings("score", argv, add_arguments)
     rows = list(read_rows(settings.config.predictions))
     prepare_data(settings)
-    data, split, first = settings.data, settings.config.split, str(rows[0][1].get("id")).strip()
+    data, split, first = settings.data, settings.config.split, row_id(rows[0][1])
     if split is None and all(task["id"] != first for task in data.dev_tasks):
         split = "test" if any(task["id"] == first for task in data.test_tasks) else "dev"
     split = split or "dev"
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> None:
     episodes = {task["id"]: Episode(task) for task in (data.test_tasks if split == "test" else data.dev_tasks)}
     for where, row in rows:
         require("id" in row, f"{where}: the row has no id. Add that of its task.")
-        name = str(row["id"]).strip()
+        name = row_id(row)
         require(
             name in episodes,
             f"{where}: no {split} task has the id {name!r}. Set --data.{split}_file to the file that was answered, "

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule
 
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Environment, Episode, Task
+from rlvr_lightning.environments.cells import row_id
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.seeds import seeded
 
@@ -75,7 +76,7 @@ class EnvironmentDataModule(LightningDataModule):
                 raise UserError(f"{where}: the row has no {error}. Add that field.") from error
             except (TypeError, ValueError) as error:
                 raise UserError(f"{where}: {error}") from error
-            name = ("" if row.get("id") is None else str(row["id"]).strip()) or f"{Path(path).stem}-{len(tasks):05d}"
+            name = row_id(row) or f"{Path(path).stem}-{len(tasks):05d}"
             require(name not in tasks, f"{where}: the id {name!r} is used twice. Give each row its own.")
             tasks[name] = {**task, "id": name}
         return list(tasks.values())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Task
+from rlvr_lightning.environments.cells import row_id
 from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts
 from rlvr_lightning.errors import UserError, brief, import_extra, require
 
@@ -102,8 +103,7 @@ class PromptDataModule(EnvironmentDataModule):
                 task = self.environment.parse_task(row)
             except ValueError as error:
                 raise UserError(f"{where}: {error}") from error
-            given = row.get("id")
-            name = f"{stem}-{len(tasks):05d}" if given in (None, "") else str(given)
+            name = row_id(row) or f"{stem}-{len(tasks):05d}"
             while name in tasks:
                 name += f"-{len(tasks):05d}"
             tasks[name] = {**task, "id": name}

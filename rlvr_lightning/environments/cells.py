@@ -1,6 +1,7 @@
 """Names and values as they come from a spreadsheet."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 
 def column_name(header: str) -> str:
@@ -15,3 +16,8 @@ def find_column(columns: Collection[str], *names: str) -> str | None:
             return name
     plain = {column_name(column): column for column in columns}
     return next((plain[name] for name in map(column_name, names) if name in plain), None)
+
+
+def row_id(row: Mapping[str, Any]) -> str:
+    """A row's `id` as text, or "" if it has none. Tasks and their predictions must read it alike."""
+    return "" if row.get("id") is None else str(row["id"]).strip()
