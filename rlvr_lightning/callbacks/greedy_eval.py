@@ -15,7 +15,7 @@ from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import copy_file, write_json
 from rlvr_lightning.modules.model import ModelModule
-from rlvr_lightning.rollout.evaluation import CHUNK, Evaluation, evaluate
+from rlvr_lightning.rollout.evaluation import Evaluation, evaluate
 from rlvr_lightning.rollout.metrics import HIGH, LOW, pass_at_k
 from rlvr_lightning.seeds import derive
 
@@ -140,8 +140,9 @@ class GreedyEval(Callback):
             return module.play(environment, episodes, temperature, self.max_new_tokens)
 
         show = bar.on_evaluation if isinstance(bar, Progress) else lambda done, total: None
+        chunk = module.sample_batch_size * trainer.world_size  # a position costs much the same for few rows or many
         with trainer.precision_plugin.forward_context():
-            result = evaluate(environment, partial(play, temperature=0.0), tasks, show, CHUNK * trainer.world_size)
+            result = evaluate(environment, partial(play, temperature=0.0), tasks, show, chunk)
             if self.samples:
                 episodes = [Episode(task, derive("pass", task["id"], i)) for task in tasks for i in range(self.samples)]
                 episodes = play(episodes, temperature=self.temperature)
