@@ -265,4 +265,4 @@ class Steps:
     def __iter__(self) -> Iterator[list[Task]]:
         assert self.data.trainer is not None
         while True:
-            yield self.data.train_tasks(self.data.trainer.global_step)
+            yield list(self.data.train_tasks(self.data.trainer.global_step))  # a copy: a callback may swap tasks

@@ -1,0 +1,60 @@
+"""Returning to the tasks that the policy fails."""
+
+import json
+from collections import deque
+from statistics import median_low
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from rlvr_lightning.environments import Task
+from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.modules import PolicyGradient
+from rlvr_lightning.seeds import seeded
+
+
+class Revisit(Callback):
+    """Puts failed tasks into later steps, in the place of new ones, until they no longer fail.
+
+    It suits a policy that is nearly always right, whose last mistakes new tasks seldom bring out.
+
+    Args:
+        below: A task has failed if its group's median reward is below this.
+        share: The most of a step's tasks that may be old ones.
+        capacity: Failed tasks that wait their turn. Beyond it, the longest waiting are dropped.
+    """
+
+    def __init__(self, below: float = 0.5, share: float = 0.25, capacity: int = 256) -> None:
+        require(0 < share < 1, "The share of Revisit must be above 0 and below 1, so that new tasks still come.")
+        require(capacity >= 1, "The capacity of Revisit must be at least 1.")
+        self.below, self.share = below, share
+        self.waiting: deque[Task] = deque(maxlen=capacity)
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        require(isinstance(pl_module, PolicyGradient), "Revisit needs rewards. Take it out of this run's callbacks.")
+        tasks = pl_module.data.train_tasks(0)
+        require(self.share * len(tasks) >= 1, "Revisit has room for no task. Raise its share or --data.tasks_per_step.")
+        try:
+            json.dumps(tasks)
+        except TypeError as error:
+            raise UserError(f"Revisit saves tasks in checkpoints: {error}. Keep only plain data in a task.") from error
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: list[Task], batch_idx: int) -> None:
+        count = min(len(self.waiting), int(self.share * len(batch)))
+        # Random places: a stratified batch has each kind of task in a place of its own.
+        for place in seeded(pl_module.data.seed, trainer.global_step, "revisit").sample(range(len(batch)), count):
+            batch[place] = self.waiting.popleft()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        for group in outputs["groups"]:
+            if median_low(episode.score.reward for episode in group) < self.below:
+                self.waiting.append(group[0].task)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waiting": json.dumps(list(self.waiting))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.waiting.clear()
+        self.waiting.extend(json.loads(state_dict["waiting"]))
