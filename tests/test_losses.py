@@ -165,6 +165,25 @@ def test_kl_and_entropy_go_through_the_algorithms_divisor(ours, folder, name):
     assert tiny.relative_gap(run.gradients[1], ours(name, 2).gradients[1]) > 0.02
 
 
+def test_raft_imitates_the_best_of_each_group_that_differs(ours, folder):
+    model = AutoModelForCausalLM.from_pretrained(folder).eval()
+    (-sum(distributions(model, batch(2)[best])[0].sum() for best in (0, 11)) / 3).backward()
+    for changes in {}, {"micro_batch_tokens": 1}, {"token_tree": False}:
+        assert tiny.relative_gap(ours("RAFT", 2, **changes).gradients[0], gradient(model)) < 1e-4
+
+
+def test_raft_gives_a_tie_to_the_likeliest_episode(folder):
+    class Parity(tiny.Letters):
+        def score(self, task, replies):
+            return len(replies[0]) % 2
+
+    outputs = one_step(modules.RAFT(folder, group_size=16, max_new_tokens=3), Parity()).outputs
+    for group, advantages in zip(outputs["groups"], outputs["advantages"], strict=True):
+        best = [sum(episode.turns[0].logprobs) for episode in group if episode.score.reward]
+        chosen = group[advantages.index(1)]
+        assert len(best) > 1 == sum(advantages) == chosen.score.reward and sum(chosen.turns[0].logprobs) == max(best)
+
+
 def test_skipping_groups_with_no_advantage_changes_nothing(ours):
     skipping, all_groups = ours("GRPO", 2), ours("GRPO", 2, entropy_bonus=1e-30)
     assert skipping.metrics["tokens/trained"] < all_groups.metrics["tokens/trained"]

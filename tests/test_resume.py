@@ -21,6 +21,7 @@ KINDS = {
     "cispo_lora": {"kind": "CISPO", "lora_rank": 2, "updates_per_step": 2},
     "sft": {"kind": "SFT", "data": {"train_file": "sft.jsonl"}},
     "adamw8bit_bf16": {"optimizer": "bitsandbytes.optim.AdamW8bit"},
+    "raft_muon": {"kind": "RAFT", "optimizer": "torch.optim.Muon", "optimizer_args": {"momentum": 0.9}},
 }
 
 

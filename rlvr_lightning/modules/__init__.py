@@ -7,6 +7,7 @@ from rlvr_lightning.modules.grpo import GRPO
 from rlvr_lightning.modules.gspo import GSPO
 from rlvr_lightning.modules.maxrl import MaxRL
 from rlvr_lightning.modules.policy_gradient import PolicyGradient
+from rlvr_lightning.modules.raft import RAFT
 from rlvr_lightning.modules.rloo import RLOO
 from rlvr_lightning.modules.sft import SFT
 from rlvr_lightning.modules.strategy import FullySharded
@@ -17,6 +18,7 @@ __all__ = [
     "DAPO",
     "GRPO",
     "GSPO",
+    "RAFT",
     "RLOO",
     "SFT",
     "DrGRPO",

@@ -1,6 +1,7 @@
 """What every algorithm shares: micro-batches, the optimizer and its schedule, and the step's metrics."""
 
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from rlvr_lightning.engine.scoring import Span, Trace, micro_batches
 from rlvr_lightning.engine.sharding import local
 from rlvr_lightning.errors import UserError, brief, log, require
 from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.modules.muon import MuonAndAdamW, embeddings
 from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
 
 MAX_SKIPPED = 5
@@ -33,7 +35,7 @@ class Learner(ModelModule):
         schedule: How the rate falls after the warm-up.
         decay_steps: Steps over which it falls. It stands apart from max_steps so that a run can be extended.
         final_rate_share: The share of the peak at which the rate then stays.
-        optimizer: An optimizer class's import path, such as bitsandbytes.optim.AdamW8bit.
+        optimizer: An optimizer class's import path, such as torch.optim.Muon or bitsandbytes.optim.AdamW8bit.
         optimizer_args: Its other arguments. Weight decay is 0 unless set here.
         max_grad_norm: Gradients are scaled down to this norm. Null leaves them as they are.
         micro_batch_tokens: Tokens computed in one backward pass. It sets the memory, and does not change the gradient.
@@ -84,16 +86,18 @@ class Learner(ModelModule):
             "Runs are counted in steps, not epochs. Set --trainer.max_steps.",
         )
         require(
-            not (isinstance(trainer.strategy, FullySharded) and self.optimizer_name.startswith("bitsandbytes")),
-            "The 8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
+            not (isinstance(trainer.strategy, FullySharded) and re.search("^bitsandbytes|Muon$", self.optimizer_name)),
+            "Muon and 8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
         )
         self._optimizer([torch.zeros(2, 2, requires_grad=True)])  # a bad name or argument fails before the model loads
 
-    def _optimizer(self, parameters: Sequence[Tensor]) -> Optimizer:
+    def _optimizer(self, parameters: Sequence[Tensor], tables: Sequence[Tensor] = ()) -> Optimizer:
         try:
             kind = resolve_name(self.optimizer_name)
             if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
                 raise TypeError("it is not an optimizer class")
+            if kind is torch.optim.Muon:
+                return MuonAndAdamW(parameters, tables, **{**self.optimizer_args, "lr": self.learning_rate})
             defaults: dict[str, Any] = {"weight_decay": 0.0} if "AdamW" in kind.__name__ else {}
             if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in self.optimizer_args:
                 defaults["fused"] = True
@@ -103,7 +107,7 @@ class Learner(ModelModule):
             raise UserError(f"{problem} Check --model.optimizer and --model.optimizer_args.") from error
 
     def configure_optimizers(self) -> Optimizer:
-        return self._optimizer(list(trained(self).values()))
+        return self._optimizer(list(trained(self).values()), embeddings(self.policy.network))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         before = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("optimizer", self.optimizer_name)
