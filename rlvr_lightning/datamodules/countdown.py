@@ -14,6 +14,7 @@ class CountdownDataModule(EnvironmentDataModule):
         reward: With the right numbers and a wrong value, `step` gives 0.1 and `dense` more the closer it is.
         system_prompt: The instructions. An empty one sends no system message.
         tier_shares: The weights of easy, medium and hard puzzles among generated ones.
+        teacher_thinks: The solver writes out its steps. If false, it and the random player give the answer alone.
     """
 
     def __init__(
@@ -21,7 +22,8 @@ class CountdownDataModule(EnvironmentDataModule):
         reward: Literal["step", "dense"] = "dense",
         system_prompt: str = SYSTEM_PROMPT,
         tier_shares: Sequence[float] = TIER_SHARES,
+        teacher_thinks: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(Countdown(reward, system_prompt, tier_shares), **kwargs)
+        super().__init__(Countdown(reward, system_prompt, tier_shares, teacher_thinks), **kwargs)
         self.save_hyperparameters(logger=False)

@@ -48,6 +48,7 @@ class Countdown(Environment):
         reward: With the right numbers and a wrong value, `step` gives 0.1 and `dense` more the closer it is.
         system_prompt: The instructions. An empty one sends no system message.
         tier_shares: The weights of easy, medium and hard puzzles among generated ones.
+        teacher_thinks: The solver writes out its steps. If false, it and the random player give the answer alone.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Countdown(Environment):
         reward: Literal["step", "dense"] = "dense",
         system_prompt: str = SYSTEM_PROMPT,
         tier_shares: Sequence[float] = TIER_SHARES,
+        teacher_thinks: bool = True,
     ) -> None:
         require(reward in ("step", "dense"), f"--data.reward must be step or dense, not {reward!r}.")
         require(
@@ -62,6 +64,7 @@ class Countdown(Environment):
             "--data.tier_shares needs three weights (easy, medium, hard), none negative and not all 0.",
         )
         self.reward, self.system_prompt, self.tier_shares = reward, system_prompt, tuple(tier_shares)
+        self.teacher_thinks = teacher_thinks
 
     def make_task(self, rng: random.Random) -> Task:
         return self.make_tasks(rng, 1, "train")[0]
@@ -130,11 +133,14 @@ class Countdown(Environment):
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
         found = search(task["numbers"], task["target"])
         if found is None:
-            return "<think>No expression reaches the target.</think>\n<answer></answer>"
-        return f"<think>{', '.join(found.steps())}</think>\n<answer>{found.text()}</answer>"
+            return self._reply("No expression reaches the target.", "")
+        return self._reply(", ".join(found.steps()), found.text())
 
     def guess(self, task: Task, replies: list[str], rng: random.Random) -> str:
-        return f"<think></think>\n<answer>{_fold(rng, task['numbers']).text()}</answer>"
+        return self._reply("", _fold(rng, task["numbers"]).text())
+
+    def _reply(self, thought: str, answer: str) -> str:
+        return (f"<think>{thought}</think>\n" if self.teacher_thinks else "") + f"<answer>{answer}</answer>"
 
 
 def _puzzle(rng: random.Random, name: str) -> Task:
