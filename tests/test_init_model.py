@@ -43,6 +43,12 @@ def test_writes_an_ordinary_model_with_a_tokenizer_made_for_the_game(cli):
     assert model.generation_config.eos_token_id == tokenizer.eos_token_id
 
 
+def test_a_gpt2_has_a_vector_for_each_position(cli):
+    assert cli("init-model", *BOARDS, *SMALL, "--size.architecture=gpt2", "--size.context=48", "--output=m")[0] == 0
+    model = AutoModelForCausalLM.from_pretrained("m").transformer
+    assert model.wpe.weight.shape == (48, 16) and [block.attn.num_heads for block in model.h] == [2]
+
+
 def test_the_seed_decides_the_files_and_only_its_own_folder_is_replaced(cli):
     command = "init-model", "--config", "quickstart.yaml", *SMALL, "--output"
     assert cli(*command, "a")[0] == cli(*command, "b", "--seed_everything", 1)[0] == 0

@@ -261,6 +261,12 @@ def test_view(settings, roles):
     assert [message["role"] for message in episode.turns[1].prompt] == roles
 
 
+def test_a_numbered_board_shows_the_free_cells_in_place():
+    game, task = TicTacToe(history=False, numbered=True), {"opener": "opponent", "moves": [4, 8]}
+    assert game.start(task)[-1]["content"] == "0 1 2\n3 O 5\n6 7 8"
+    assert game.respond(task, ["<move>1</move>"]) == "0 X 2\n3 O 5\n6 7 O"
+
+
 def test_teacher_can_keep_its_thoughts():
     reply = TicTacToe(teacher_thinks=False).solve({"opener": "opponent", "moves": [0]}, [], random.Random(0))
     assert reply == "<think></think>\n<move>4</move>"

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from jsonargparse import ArgumentParser
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedConfig
 
 from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
@@ -44,10 +45,11 @@ class Size:
 
     Args:
         layers: Transformer layers.
-        width: The hidden size. The feed-forward layers are twice as wide.
+        width: The hidden size. Feed-forward layers are twice as wide in a Llama, and three times in a GPT-2.
         heads: Attention heads.
         vocabulary: The most tokens. An environment with few words gets fewer.
         context: The most tokens in an episode.
+        architecture: gpt2 learns a vector for each position, which suits a prompt with a fixed layout.
     """
 
     layers: int = 3
@@ -55,15 +57,33 @@ class Size:
     heads: int = 4
     vocabulary: int = 1024
     context: int = 2048
+    architecture: Literal["llama", "gpt2"] = "llama"
 
     def __post_init__(self) -> None:
         require(min(self.layers, self.width, self.heads, self.context) >= 1, "Every --size must be at least 1.")
         require(self.width % (2 * self.heads) == 0, "--size.width must be a multiple of twice --size.heads.")
         require(self.vocabulary >= MIN_SIZE, f"--size.vocabulary must be at least {MIN_SIZE}, to hold every byte.")
+        vectors = self.vocabulary + (self.context if self.architecture == "gpt2" else 0)
         require(
-            self.width * (10 * self.width * self.layers + self.vocabulary) <= MAX_WEIGHTS,
+            self.width * (10 * self.width * self.layers + vectors) <= MAX_WEIGHTS,
             f"That is over {MAX_WEIGHTS:,} weights. Lower --size.width or --size.layers.",
         )
+
+    def config(self, tokenizer: Any) -> PreTrainedConfig:
+        common: dict[str, Any] = {
+            "vocab_size": len(tokenizer),
+            "hidden_size": self.width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.context,
+            "initializer_range": (3 * self.width) ** -0.5,
+            "tie_word_embeddings": True,
+            "bos_token_id": None,
+            "eos_token_id": tokenizer.eos_token_id,
+        }
+        if self.architecture == "gpt2":
+            return GPT2Config(n_inner=3 * self.width, activation_function="gelu", **common)
+        return LlamaConfig(intermediate_size=2 * self.width, **common)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,20 +99,8 @@ def main(argv: list[str]) -> None:
         f"{settings.config.output} is in use, or holds what init-model did not write. Choose another --output.",
     )
     tokenizer = train_tokenizer(_texts(settings.data), size.vocabulary)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=size.width,
-        intermediate_size=2 * size.width,
-        num_hidden_layers=size.layers,
-        num_attention_heads=size.heads,
-        max_position_embeddings=size.context,
-        initializer_range=(3 * size.width) ** -0.5,
-        tie_word_embeddings=True,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-    )
     torch.manual_seed(settings.data.seed)
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(size.config(tokenizer))
     with replacing(output) as draft:
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)

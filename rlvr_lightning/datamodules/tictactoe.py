@@ -19,6 +19,7 @@ class TicTacToeDataModule(EnvironmentDataModule):
         system_prompt: The instructions. An empty one sends no system message.
         exact: Also evaluate on the whole game tree, and choose the best model by that.
         teacher_thinks: The solver gives a reason for its move. If false, its think block is empty.
+        numbered: Draw each free cell as its number. If false, it is a dot, and the numbers follow the board.
     """
 
     def __init__(
@@ -31,8 +32,11 @@ class TicTacToeDataModule(EnvironmentDataModule):
         system_prompt: str = SYSTEM_PROMPT,
         exact: bool = True,
         teacher_thinks: bool = True,
+        numbered: bool = False,
         **kwargs: Any,
     ) -> None:
-        rules = TicTacToe(history, opener, epsilon_min, epsilon_max, max_turns, system_prompt, exact, teacher_thinks)
+        rules = TicTacToe(
+            history, opener, epsilon_min, epsilon_max, max_turns, system_prompt, exact, teacher_thinks, numbered
+        )
         super().__init__(rules, **kwargs)
         self.save_hyperparameters(logger=False)

@@ -17,8 +17,8 @@ You are X in a game of Tic-Tac-Toe against O. Three marks in a row, a column or 
 0 1 2
 3 4 5
 6 7 8
-A dot is a free cell. On each turn, reason briefly in <think> tags, then give the number of one free cell in <move> \
-tags, like this:
+An unmarked cell is free. On each turn, reason briefly in <think> tags, then give the number of one free cell in \
+<move> tags, like this:
 <think>The centre lies on four lines.</think>
 <move>4</move>"""
 
@@ -41,6 +41,7 @@ class TicTacToe(Environment):
         system_prompt: The instructions. An empty one sends no system message.
         exact: Also evaluate on the whole game tree, and choose the best model by that.
         teacher_thinks: The solver gives a reason for its move. If false, its think block is empty.
+        numbered: Draw each free cell as its number. If false, it is a dot, and the numbers follow the board.
     """
 
     def __init__(
@@ -53,13 +54,14 @@ class TicTacToe(Environment):
         system_prompt: str = SYSTEM_PROMPT,
         exact: bool = True,
         teacher_thinks: bool = True,
+        numbered: bool = False,
     ) -> None:
         require(opener in (*OPENERS, "half"), f"--data.opener must be model, opponent or half, not {opener!r}.")
         require(0 <= epsilon_min <= epsilon_max <= 1, "Set 0 <= --data.epsilon_min <= --data.epsilon_max <= 1.")
         require(5 <= max_turns <= MAX_TURNS, f"--data.max_turns must be from 5, a full game, to {MAX_TURNS}.")
         self.history, self.opener, self.system_prompt = history, opener, system_prompt
         self.epsilon_min, self.epsilon_max = epsilon_min, epsilon_max
-        self.exact, self.teacher_thinks = exact, teacher_thinks
+        self.exact, self.teacher_thinks, self.numbered = exact, teacher_thinks, numbered
         self.training_turns = max_turns
         self.max_turns = max(max_turns, EVALUATION_TURNS)  # the loop's bound; each task has its own limit
         self.objective = "exact/score" if exact else "score"
@@ -137,12 +139,13 @@ class TicTacToe(Environment):
         return game_tree.examine(play) if self.exact else ({}, {})
 
     def _describe(self, game: Game) -> str:
+        board = _draw(game.board, self.numbered)
         if game.refused:  # the correction comes last, so that the cells keep their token positions
-            return f"{_draw(game.board)}\n{CORRECTION}"
+            return f"{board}\n{CORRECTION}"
         if not self.history:
-            return _draw(game.board)
+            return board
         news = f"O played {game.opponent_moves[-1]}." if game.opponent_moves else "You move first."
-        return f"{news}\n{_draw(game.board)}"
+        return f"{news}\n{board}"
 
 
 def _task(rng: random.Random, opener: str, epsilon: float, max_turns: int) -> Task:
@@ -150,9 +153,10 @@ def _task(rng: random.Random, opener: str, epsilon: float, max_turns: int) -> Ta
 
 
 @cache
-def _draw(board: str) -> str:
-    rows = (" ".join(board[first : first + 3]) for first in (0, 3, 6))
-    return "\n".join([*rows, "Free: " + " ".join(map(str, free_cells(board)))])
+def _draw(board: str, numbered: bool) -> str:
+    cells = [str(cell) if numbered and mark == "." else mark for cell, mark in enumerate(board)]
+    rows = [" ".join(cells[first : first + 3]) for first in (0, 3, 6)]
+    return "\n".join(rows if numbered else [*rows, "Free: " + " ".join(map(str, free_cells(board)))])
 
 
 def _reply(thought: str, cell: int) -> str:
