@@ -1,4 +1,4 @@
-# The stages of tictactoe.yaml on a tiny model made from scratch: minutes on two CPU cores, with no download.
+# Teacher games, SFT and CISPO on a tiny model made from scratch: about ten minutes on a CPU, with no download.
 # Run it with: rlvr-lightning pipeline --config tictactoe_pocket.yaml --output runs/pocket
 stages:
   base:
@@ -9,8 +9,12 @@ stages:
         history: false
         system_prompt: ""
         teacher_thinks: false
+        numbered: true
     size:
-      layers: 3
+      architecture: gpt2
+      context: 64
+      layers: 2
+      heads: 8
       width: 96
 
   games:
@@ -43,54 +47,35 @@ stages:
       val_check_interval: 200
       precision: 32-true
 
-  cispo1:
+  cispo:
     command: fit
     model:
       class_path: rlvr_lightning.modules.CISPO
-      init_args: &cispo
+      init_args:
         model_name_or_path: stage:sft
         max_new_tokens: 7
         group_size: 8
         scale_rewards: false
         beta: 0.02  # keeps every legal move in play; an entropy bonus would pay for garbled replies
-        learning_rate: 8e-4
+        optimizer: torch.optim.Muon
+        optimizer_args: {momentum: 0.9}
+        learning_rate: 3e-3
         warmup_steps: 10
         schedule: linear
-        decay_steps: 390
-        final_rate_share: 0.4
+        decay_steps: 1490
+        final_rate_share: 0.03
         micro_batch_tokens: 8192
     data:
       class_path: rlvr_lightning.datamodules.TicTacToeDataModule
       init_args:
         <<: *rules
         tasks_per_step: 16
-        epsilon_min: 0.4
+        epsilon_min: 0.3
         max_turns: 5
     trainer:
-      max_steps: 400
+      max_steps: 1600
       val_check_interval: 100
       precision: 32-true
-
-  cispo2:
-    command: fit
-    model:
-      class_path: rlvr_lightning.modules.CISPO
-      init_args:
-        <<: *cispo
-        model_name_or_path: stage:cispo1
-        temperature: 1.4  # by now the policy is too sure of itself to find its mistakes
-        learning_rate: 6e-4
-        decay_steps: 190
-        final_rate_share: 0.05
-    data:
-      class_path: rlvr_lightning.datamodules.TicTacToeDataModule
-      init_args:
-        <<: *rules
-        tasks_per_step: 24
-        epsilon_min: 0.1
-        epsilon_max: 0.8
-        max_turns: 5
-    trainer:
-      max_steps: 200
-      val_check_interval: 50
-      precision: 32-true
+      callbacks:
+        - class_path: rlvr_lightning.callbacks.Revisit
+          init_args: {below: 0.5}  # a loss earns 0.2 at most, and a draw about 0.7
