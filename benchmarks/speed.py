@@ -35,6 +35,7 @@ CASES = {
     "trained": Case("countdown", True, 24, ("trl",)),
     "kl": Case("countdown", True, 24, ("trl",), beta=0.04),
     "lora": Case("countdown", True, 24, ("trl",), lora_rank=8),
+    "recipe": Case("recipe", True, 22, ("plain",), tasks=12),  # countdown_cpu.yaml's own step, on its final model
     "unshared": Case("stories", False, 256, ("trl", "plain"), tasks=2),
     "tictactoe": Case("tictactoe", False, 64, ("plain",), tasks=4, lora_rank=8),
     "greedy": Case("greedy", True, 24, ("generate",), tasks=300),
@@ -51,13 +52,15 @@ def run(work: Path, *command: Any) -> bool:
         return not subprocess.run([sys.executable, *map(str, command)], stdout=log, stderr=log).returncode
 
 
-def trained_model(options: argparse.Namespace) -> Path:
-    """Train the Countdown model from its frozen config, unless that is done."""
-    folder = options.work / "countdown"
+def trained_model(case: Case, options: argparse.Namespace) -> Path:
+    """Train the case's Countdown model, unless that is done."""
+    folder, config = options.work / "countdown", HERE / "frozen" / "countdown.yaml"
+    if case.task == "recipe":
+        folder, config = options.recipe_run or options.work / "recipe", Path("countdown_cpu.yaml")
     if not (folder / "model").exists():
-        print("Training the Countdown model...", file=sys.stderr)
-        flags = ["--config", HERE / "frozen" / "countdown.yaml", "--model.model_name_or_path", options.model]
-        flags += ["--output", folder, "--data.train_file", options.puzzles or "null"]
+        print(f"Training with {config.name}...", file=sys.stderr)
+        flags = ["--config", config, "--model.model_name_or_path", options.model]
+        flags += ["--output", folder, "--data.train_file", (case.task != "recipe" and options.puzzles) or "null"]
         if not run(options.work, "-m", "rlvr_lightning", "fit", *flags):
             sys.exit(f"The training failed. See {options.work / 'log.txt'}")
     return folder / "model"
@@ -66,9 +69,11 @@ def trained_model(options: argparse.Namespace) -> Path:
 def measure(name: str, side: str, settings: dict[str, Any], options: argparse.Namespace) -> dict[str, Any] | None:
     """None if the side fails with these settings."""
     case = CASES[name]
-    model = trained_model(options) if case.trained else options.model
+    model = trained_model(case, options) if case.trained else options.model
     spec = {**case._asdict(), "side": side, "model": str(model), "puzzles": options.puzzles, **settings}
     del spec["rivals"]
+    if side == "tree" and options.micro_batch_tokens:
+        spec["micro_batch_tokens"] = options.micro_batch_tokens
     text = json.dumps(spec, sort_keys=True)
     path = options.work / side / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
     if not path.exists():
@@ -128,6 +133,8 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--puzzles", help="the arena's train.jsonl; without it, puzzles are generated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--recipe_run", type=Path, help="a finished run of countdown_cpu.yaml, which saves making one")
+    parser.add_argument("--micro_batch_tokens", type=int, help="for the tree's side, in the place of its default")
     parser.add_argument("--steps", type=int, default=3, help="measured steps, after one of warm-up")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="we use the first; rivals try each")
     parser.add_argument("--work", type=Path, default=Path("runs/speed"))

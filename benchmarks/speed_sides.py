@@ -16,11 +16,13 @@ import yaml
 from machine import DEVICE, now
 from timing import GROUP_SIZE, LEARNING_RATE, summary, timed_fit
 
+from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules import CountdownDataModule, EnvironmentDataModule, TicTacToeDataModule
 from rlvr_lightning.environments import Environment, Episode, Message, Score, Task
 from rlvr_lightning.files import write_json
 
 FROZEN = Path(__file__).parent / "frozen" / "countdown.yaml"
+RECIPE = yaml.safe_load(find_config("countdown_cpu.yaml").read_text())
 
 
 class Stories(Environment):
@@ -37,6 +39,8 @@ class Stories(Environment):
 
 
 def data_of(spec: dict[str, Any]) -> EnvironmentDataModule:
+    if spec["task"] == "recipe":  # another seed than the recipe's, so that the model has not seen these steps
+        return CountdownDataModule(**RECIPE["data"]["init_args"], dev_size=1, seed=1)
     options = {"tasks_per_step": spec["tasks"], "seed": 0}
     if spec["task"] == "tictactoe":
         return TicTacToeDataModule(epsilon_min=0.2, epsilon_max=0.7, max_turns=7, **options)
@@ -47,13 +51,16 @@ def data_of(spec: dict[str, Any]) -> EnvironmentDataModule:
 
 
 def module_of(spec: dict[str, Any]) -> Any:
-    from rlvr_lightning.modules import CISPO, GRPO
+    from rlvr_lightning.modules import CISPO, GRPO, RAFT
 
     options = {name: spec[name] for name in ("max_new_tokens", "beta", "lora_rank")}
-    kind = CISPO if spec["task"] == "tictactoe" else GRPO
+    kind = {"tictactoe": CISPO, "recipe": RAFT}.get(spec["task"], GRPO)
+    options["group_size"] = RECIPE["model"]["init_args"]["group_size"] if kind is RAFT else GROUP_SIZE
     if (spec["task"], spec["side"]) == ("tictactoe", "tree"):
         options["micro_batch_tokens"] = 3072  # a cut repeats a game's long beginning; padded rows lose nothing by one
-    return kind(spec["model"], group_size=GROUP_SIZE, token_tree=spec["side"] == "tree", **options)
+    if "micro_batch_tokens" in spec:
+        options["micro_batch_tokens"] = spec["micro_batch_tokens"]
+    return kind(spec["model"], token_tree=spec["side"] == "tree", **options)
 
 
 def ours(spec: dict[str, Any]) -> dict[str, Any]:
