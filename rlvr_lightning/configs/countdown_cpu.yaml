@@ -8,7 +8,7 @@ model:
     learning_rate: 2e-4
     warmup_steps: 80  # large early steps would wipe out the rarer kinds of expression
     schedule: linear
-    decay_steps: 520
+    decay_steps: 320
     final_rate_share: 0.02
 data:
   class_path: rlvr_lightning.datamodules.CountdownDataModule
@@ -18,8 +18,8 @@ data:
       Write one arithmetic expression that equals the target. Use each of the numbers exactly once, with only + - * / and brackets. Put it alone in <answer> tags, with no equals sign.
       For the numbers a, b, c, an answer looks like <answer>a*b-c</answer> or <answer>c+a*b</answer> or <answer>b-a+c</answer> or <answer>(a+c)*b</answer>
     reward: dense
-    tier_shares: [0.7, 0.3, 0]
+    tier_shares: [0.6, 0.4, 0]
     tasks_per_step: 12
 trainer:
-  max_steps: 600
+  max_steps: 400
   val_check_interval: 50
