@@ -162,6 +162,15 @@ def test_flags_for_all_stages_go_where_they_fit():
     )
 
 
+def test_the_warm_started_recipes_run_and_share_their_first_stages(cli, model_folder):
+    flags = "--count 4 --trainer.max_steps 1 --data.tasks_per_step 2 --data.dev_size 2 --model.max_new_tokens 3"
+    common = *flags.split(), "--model.model_name_or_path", model_folder(), "--output", "out"
+    assert ran(cli("pipeline", "--config", "countdown_warm_start.yaml", *common)) == ["answers", "sft", "rl"]
+    assert ran(cli("pipeline", "--config", "countdown_reasoning.yaml", *common)) == ["steps", "think", "rl"]
+    assert "<think>" not in output_of("answers").read_text() and output_of("steps").read_text().count("<think>") == 4
+    assert "worked_steps" in json.loads(Path("out/metrics.json").read_text())
+
+
 def run_shortened(cli, base, quantization, *more):
     flags = "--count 2 --trainer.max_steps 1 --data.tasks_per_step 1 --data.dev_size 1 --data.exact false "
     flags += "--model.group_size 2 --model.max_new_tokens 2 --data.system_prompt Play. --trainer.logger false "

@@ -53,6 +53,20 @@ def test_the_solvers_steps_pass_and_it_can_leave_them_out():
         assert terse.guess(task, [], rng).startswith("<answer>")
 
 
-def test_a_negative_reward_for_steps_is_refused():
-    with pytest.raises(UserError, match="steps_reward"):
-        WorkedCountdown(-1)
+def test_a_teacher_that_misses_still_works_truly():
+    game, rng = WorkedCountdown(teacher_misses=0.25), random.Random(0)
+    scores = [game.score(task, [game.solve(task, [], rng)]).metrics for task in game.make_tasks(rng, 200, "dev")]
+    misses = [score for score in scores if not score["accuracy"]]
+    assert all(score["worked_steps"] for score in scores) and 30 < len(misses) < 70
+    assert all(score["reward/closeness"] > 0.31 for score in misses)  # within 10 of the target
+
+
+def test_with_nothing_in_reach_near_the_target_the_teacher_hits_it():
+    game, task = WorkedCountdown(teacher_misses=1), {"numbers": [50, 60], "target": 3000}
+    assert game.score(task, [game.solve(task, [], random.Random(0))]).metrics["accuracy"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("steps_reward", -1), ("teacher_misses", 1.5)])
+def test_a_setting_out_of_range_is_refused(name, value):
+    with pytest.raises(UserError, match=name):
+        WorkedCountdown(**{name: value})

@@ -68,7 +68,7 @@ class CollapseWarnings(Callback):
             found["equal"] = f"{now['equal']:.0%} of groups have equal rewards and teach nothing. " + (
                 f"With {score} at {now['score']:.2f}, try harder tasks."
                 if mastered
-                else "Try a higher --model.group_size, --model.beta 0.02, --model RAFT, or a reward with partial credit."
+                else "Try a higher --model.group_size, --model.beta 0.02, --model RAFT, or rewards with partial credit."
             )
         if now["cut_off"] > MOST_REPLIES:
             found["cut_off"] = (

@@ -3,7 +3,7 @@
 stages:
   answers:
     command: collect
-    data: &puzzles
+    data:
       class_path: rlvr_lightning.datamodules.CountdownDataModule
       init_args: &rules
         system_prompt: ""
@@ -36,3 +36,26 @@ stages:
     trainer:
       max_steps: 900
       val_check_interval: 150
+
+  rl:
+    command: fit
+    model:
+      class_path: rlvr_lightning.modules.RAFT
+      init_args:
+        model_name_or_path: stage:sft
+        group_size: 16
+        max_new_tokens: 32
+        learning_rate: 6e-5
+        warmup_steps: 10
+        schedule: linear
+        decay_steps: 140
+        final_rate_share: 0.03
+        micro_batch_tokens: 1536
+    data:
+      class_path: rlvr_lightning.datamodules.CountdownDataModule
+      init_args:
+        <<: *rules
+        tasks_per_step: 24
+        seed: 1  # other puzzles than the solver's
+    trainer:
+      max_steps: 150

@@ -1,5 +1,6 @@
 """Countdown that also pays for reasoning, which it checks step by step."""
 
+import random
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +9,11 @@ from typing import Any
 
 from rlvr_lightning.environments.base import Score, Task
 from rlvr_lightning.environments.countdown import Countdown
-from rlvr_lightning.environments.expressions import MAX_LENGTH, Number, apply, evaluate
+from rlvr_lightning.environments.expressions import MAX_LENGTH, Number, apply, evaluate, search
 from rlvr_lightning.environments.tags import last_block
 from rlvr_lightning.errors import require
+
+MAX_MISS = 10
 
 _VALUE = r"-?[0-9]+(?:/[1-9][0-9]*)?"
 _SIDE = rf"\s*([0-9]+|\({_VALUE}\))\s*"
@@ -39,12 +42,22 @@ class WorkedCountdown(Countdown):
 
     Args:
         steps_reward: What such steps earn, whether or not the answer is the target.
+        teacher_misses: The share of puzzles in which the solver works truly towards a number near the target. A student
+            that never sees a miss learns to end its last step with the target, true or not.
     """
 
-    def __init__(self, steps_reward: float = 0.5, **kwargs: Any) -> None:
+    def __init__(self, steps_reward: float = 0.5, teacher_misses: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require(0 <= steps_reward < float("inf"), "steps_reward must be a number, 0 or more.")
-        self.steps_reward = steps_reward
+        require(0 <= teacher_misses <= 1, "teacher_misses must be a share from 0 to 1.")
+        self.steps_reward, self.teacher_misses = steps_reward, teacher_misses
+
+    def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
+        if rng.random() < self.teacher_misses:
+            near = [task["target"] + miss for miss in range(-MAX_MISS, MAX_MISS + 1) if miss]
+            rng.shuffle(near)
+            task = {**task, "target": next((aim for aim in near if search(task["numbers"], aim)), task["target"])}
+        return super().solve(task, replies, rng)
 
     def score(self, task: Task, replies: list[str]) -> Score:
         plain, reply = super().score(task, replies), replies[-1] if replies else ""
