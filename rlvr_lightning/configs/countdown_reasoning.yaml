@@ -10,7 +10,7 @@ stages:
         system_prompt: ""
         teacher_thinks: false
         tier_shares: [0.6, 0.35, 0.05]
-    count: 21600
+    count: 13200
 
   sft:
     command: fit
@@ -23,7 +23,7 @@ stages:
         optimizer_args: {betas: [0.9, 0.95]}
         warmup_steps: 20
         schedule: linear
-        decay_steps: 880
+        decay_steps: 530
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
@@ -35,8 +35,8 @@ stages:
           class_path: rlvr_lightning.environments.Countdown
           init_args: *rules
     trainer:
-      max_steps: 900
-      val_check_interval: 150
+      max_steps: 550
+      val_check_interval: 275
 
   steps:
     command: collect

@@ -9,7 +9,7 @@ stages:
         system_prompt: ""
         teacher_thinks: false
         tier_shares: [0.6, 0.35, 0.05]
-    count: 21600
+    count: 13200
 
   sft:
     command: fit
@@ -22,7 +22,7 @@ stages:
         optimizer_args: {betas: [0.9, 0.95]}
         warmup_steps: 20
         schedule: linear
-        decay_steps: 880
+        decay_steps: 530
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
@@ -34,8 +34,8 @@ stages:
           class_path: rlvr_lightning.environments.Countdown
           init_args: *rules
     trainer:
-      max_steps: 900
-      val_check_interval: 150
+      max_steps: 550
+      val_check_interval: 275
 
   rl:
     command: fit
@@ -48,14 +48,15 @@ stages:
         learning_rate: 6e-5
         warmup_steps: 10
         schedule: linear
-        decay_steps: 140
+        decay_steps: 90
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
       class_path: rlvr_lightning.datamodules.CountdownDataModule
       init_args:
         <<: *rules
-        tasks_per_step: 24
+        tasks_per_step: 16
         seed: 1  # other puzzles than the solver's
     trainer:
-      max_steps: 150
+      max_steps: 100
+      val_check_interval: 25
