@@ -1,22 +1,19 @@
-"""Draws runs' dev scores against their minutes of training, as in docs/results.md.
+"""Draws runs' dev scores against their steps, as in docs/results.md.
 
 python benchmarks/curves.py curves.png --panel Countdown accuracy,accuracy/beyond_sum RUN [RUN ...] [--panel ...]
 """
 
 import argparse
 import json
-from itertools import accumulate
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 
-def points(run: Path, metric: str) -> tuple[list[float], list[float]]:
-    steps = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    minutes = list(accumulate((step["train/time/step"] / 60 for step in steps), initial=0))
+def points(run: Path, metric: str) -> tuple[list[int], list[float]]:
     files = sorted(run.glob("evaluations/step-*/metrics.json"))
     scores = [json.loads(file.read_text())[metric] for file in files]
-    return [minutes[int(file.parent.name.removeprefix("step-"))] for file in files], scores
+    return [int(file.parent.name.removeprefix("step-")) for file in files], scores
 
 
 def main() -> None:
@@ -26,7 +23,7 @@ def main() -> None:
     options = parser.parse_args()
     figure = Figure(figsize=(3.8 * len(options.panel), 3), layout="constrained")
     for place, (title, metrics, *runs) in enumerate(options.panel, 1):
-        axes = figure.add_subplot(1, len(options.panel), place, title=title, xlabel="minutes of RL")
+        axes = figure.add_subplot(1, len(options.panel), place, title=title, xlabel="steps of RL")
         for colour, metric in enumerate(metrics.split(",")):
             for run in runs:
                 axes.plot(*points(Path(run), metric), f"C{colour}.-", label=metric if run == runs[0] else None)

@@ -45,6 +45,7 @@ def test_fit_then_validate_test_and_score(cli, recipe):
     code, out, err = cli("fit", *recipe, *files, "--data.reward", "step")
     assert (code, err) == (0, "") and "\x1b" not in out and "before" in out and "step 2/2  reward" in out
     run = Path("runs/grpo_countdown-1")
+    assert out.endswith(f"rlvr-lightning test --ckpt_path {run / 'best.ckpt'}\n")
     assert {"config.yaml", "best.ckpt", "last.ckpt", "episodes.jsonl", "model"} <= {path.name for path in run.iterdir()}
     predictions = read(run / "predictions.jsonl")
     assert [row["id"] for row in predictions] == ["a", "b"] and predictions[0]["num_tokens"] == 6

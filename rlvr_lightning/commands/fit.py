@@ -72,5 +72,5 @@ def main(argv: list[str]) -> int:
     print()
     print_scores({title: scores.history[step] for title, step in columns.items()})
     print(f"\nThe best weights are in {folder / MODEL}. Next:")
-    print("  " + _command("validate", folder / BEST, settings))
+    print("  " + _command("test" if data.test_file else "validate", folder / BEST, settings))
     return 0

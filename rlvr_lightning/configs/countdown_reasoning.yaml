@@ -50,7 +50,7 @@ stages:
             teacher_thinks: true
             teacher_misses: 0.25
         seed: 1  # each stage has other puzzles
-    count: 4800
+    count: 2400
 
   think:
     command: fit
@@ -63,7 +63,7 @@ stages:
         optimizer_args: {betas: [0.9, 0.95]}
         warmup_steps: 10
         schedule: linear
-        decay_steps: 290
+        decay_steps: 140
         micro_batch_tokens: 1536
     data:
       class_path: rlvr_lightning.datamodules.ConversationDataModule
@@ -72,8 +72,8 @@ stages:
         tasks_per_step: 16
         environment: *worked
     trainer:
-      max_steps: 300
-      val_check_interval: 300
+      max_steps: 150
+      val_check_interval: 150
 
   rl:
     command: fit
@@ -81,12 +81,12 @@ stages:
       class_path: rlvr_lightning.modules.RAFT
       init_args:
         model_name_or_path: stage:think
-        group_size: 12
+        group_size: 8
         max_new_tokens: 96
         learning_rate: 5e-5
-        warmup_steps: 10
+        warmup_steps: 5
         schedule: linear
-        decay_steps: 70
+        decay_steps: 25
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
@@ -96,5 +96,5 @@ stages:
         tasks_per_step: 16
         seed: 2
     trainer:
-      max_steps: 80
-      val_check_interval: 40
+      max_steps: 30
+      val_check_interval: 15
