@@ -35,7 +35,7 @@ CASES = {
     "trained": Case("countdown", True, 24, ("trl",)),
     "kl": Case("countdown", True, 24, ("trl",), beta=0.04),
     "lora": Case("countdown", True, 24, ("trl",), lora_rank=8),
-    "recipe": Case("recipe", True, 22, ("plain",), tasks=12),  # countdown_cpu.yaml's own step, on its final model
+    "recipe": Case("recipe", True, 22, ("plain",), tasks=12),  # countdown_cpu.yaml's own step, after 50 of them
     "unshared": Case("stories", False, 256, ("trl", "plain"), tasks=2),
     "tictactoe": Case("tictactoe", False, 64, ("plain",), tasks=4, lora_rank=8),
     "greedy": Case("greedy", True, 24, ("generate",), tasks=300),
@@ -55,12 +55,12 @@ def run(work: Path, *command: Any) -> bool:
 def trained_model(case: Case, options: argparse.Namespace) -> Path:
     """Train the case's Countdown model, unless that is done."""
     folder, config = options.work / "countdown", HERE / "frozen" / "countdown.yaml"
+    flags = ["--data.train_file", options.puzzles or "null"]
     if case.task == "recipe":
-        folder, config = options.recipe_run or options.work / "recipe", Path("countdown_cpu.yaml")
+        folder, config, flags = options.work / "recipe", Path("countdown_cpu.yaml"), ["--trainer.max_steps", 50]
     if not (folder / "model").exists():
         print(f"Training with {config.name}...", file=sys.stderr)
-        flags = ["--config", config, "--model.model_name_or_path", options.model]
-        flags += ["--output", folder, "--data.train_file", (case.task != "recipe" and options.puzzles) or "null"]
+        flags = ["--config", config, "--model.model_name_or_path", options.model, "--output", folder, *flags]
         if not run(options.work, "-m", "rlvr_lightning", "fit", *flags):
             sys.exit(f"The training failed. See {options.work / 'log.txt'}")
     return folder / "model"
@@ -133,7 +133,6 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--puzzles", help="the arena's train.jsonl; without it, puzzles are generated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--recipe_run", type=Path, help="a finished run of countdown_cpu.yaml, which saves making one")
     parser.add_argument("--micro_batch_tokens", type=int, help="for the tree's side, in the place of its default")
     parser.add_argument("--steps", type=int, default=3, help="measured steps, after one of warm-up")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="we use the first; rivals try each")
