@@ -56,9 +56,9 @@ def test_fit_then_validate_test_and_score(cli, recipe):
     assert {"dev/accuracy", *(f"train/{name}" for name in logged.split())} <= set(tags["scalars"])
     assert tags["tensors"] == ["train/episodes/text_summary"]
 
-    assert cli(*out.split()[-3:])[0] == 0  # the next command, as printed
+    assert cli("validate", "--ckpt_path", run / "best.ckpt")[0] == 0
     assert read("runs/validate-1/predictions.jsonl") == predictions
-    assert cli("test", "--ckpt_path", run / "best.ckpt")[0] == 0
+    assert cli(*out.split()[-3:])[0] == 0  # the next command, as printed
     assert [row["id"] for row in read("runs/test-1/predictions.jsonl")] == ["c"]
     for folder in "validate-1", "test-1":
         scored = json.loads(
