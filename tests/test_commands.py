@@ -71,6 +71,12 @@ def test_fit_then_validate_test_and_score(cli, recipe):
     assert len(read(run / "metrics.jsonl")) == 2 and len(read("runs/grpo_countdown-2/metrics.jsonl")) == 1
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_fit_says_when_the_best_weights_are_the_starting_ones(cli, recipe, monkeypatch, sign):
+    monkeypatch.setattr("rlvr_lightning.callbacks.GreedyEval._rank", lambda self, step: sign * step)
+    assert ("the best weights are the starting ones" in cli("fit", *recipe)[1]) == (sign < 0)
+
+
 def test_flags_beat_the_config_and_the_config_beats_the_checkpoint(cli, recipe):
     cli("fit", *recipe)
     Path("mine.yaml").write_text("model:\n  init_args:\n    beta: 0.5\n    learning_rate: 7e-6\n")

@@ -39,6 +39,16 @@ def test_only_true_steps_from_the_numbers_to_the_answer_earn_more(steps, answer,
     assert plain.metrics.items() <= score.metrics.items()
 
 
+def test_the_objective_needs_the_right_answer_and_true_steps():
+    game, right = WorkedCountdown(), "<answer>(3 + 7) * 8</answer>"
+    replies = {
+        f"<think>3 + 7 = 10, 10 * 8 = 80</think>{right}": True,
+        right: False,
+        "<think>3 + 7 = 10, 10 + 8 = 18</think><answer>3 + 7 + 8</answer>": False,
+    }
+    assert {reply: game.score(PUZZLE, [reply]).metrics[game.objective] for reply in replies} == replies
+
+
 def test_a_step_that_divides_by_zero_is_false():
     reply = "<think>2 - 2 = 0, 5 / 0 = 0</think><answer>(2 - 2) * 5</answer>"
     assert not WorkedCountdown().score({"numbers": [2, 2, 5], "target": 0}, [reply]).metrics["worked_steps"]

@@ -71,6 +71,8 @@ def main(argv: list[str]) -> int:
     columns = {"before": first, f"best (step {best})": best} | ({} if last == best else {f"last (step {last})": last})
     print()
     print_scores({title: scores.history[step] for title, step in columns.items()})
+    if best == 0 < last:
+        print(f"\nTraining did not raise the dev {scores.objective}, so the best weights are the starting ones.")
     print(f"\nThe best weights are in {folder / MODEL}. Next:")
     print("  " + _command("test" if data.test_file else "validate", folder / BEST, settings))
     return 0

@@ -86,7 +86,7 @@ stages:
         learning_rate: 5e-5
         warmup_steps: 5
         schedule: linear
-        decay_steps: 25
+        decay_steps: 55
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
@@ -96,5 +96,5 @@ stages:
         tasks_per_step: 16
         seed: 2
     trainer:
-      max_steps: 30
-      val_check_interval: 15
+      max_steps: 60
+      val_check_interval: 20

@@ -46,6 +46,8 @@ class WorkedCountdown(Countdown):
             that never sees a miss learns to end its last step with the target, true or not.
     """
 
+    objective = "worked_accuracy"  # by plain accuracy, a model that never reasons could stay the best
+
     def __init__(self, steps_reward: float = 0.5, teacher_misses: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require(0 <= steps_reward < float("inf"), "steps_reward must be a number, 0 or more.")
@@ -64,4 +66,5 @@ class WorkedCountdown(Countdown):
         answer = evaluate(last_block(reply, "answer") or "")
         worked = answer == (work_out(last_block(reply, "think") or "", task["numbers"]), sorted(task["numbers"]))
         earned = self.steps_reward * worked
-        return Score(plain.reward + earned, {**plain.metrics, "worked_steps": worked, "reward/steps": earned})
+        metrics = {"worked_steps": worked, "worked_accuracy": worked and plain.metrics["accuracy"]}
+        return Score(plain.reward + earned, {**plain.metrics, **metrics, "reward/steps": earned})
