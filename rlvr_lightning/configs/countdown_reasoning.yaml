@@ -78,23 +78,23 @@ stages:
   rl:
     command: fit
     model:
-      class_path: rlvr_lightning.modules.RAFT
+      class_path: rlvr_lightning.modules.GRPO  # RAFT would imitate false steps whenever a group has no true ones
       init_args:
         model_name_or_path: stage:think
         group_size: 8
         max_new_tokens: 96
-        learning_rate: 5e-5
+        learning_rate: 1e-5
         warmup_steps: 5
         schedule: linear
-        decay_steps: 55
+        decay_steps: 40
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
       class_path: rlvr_lightning.datamodules.EnvironmentDataModule
       init_args:
         environment: *worked
-        tasks_per_step: 16
+        tasks_per_step: 12
         seed: 2
     trainer:
-      max_steps: 60
-      val_check_interval: 20
+      max_steps: 45
+      val_check_interval: 15
