@@ -45,7 +45,7 @@ stages:
       init_args:
         environment: &worked
           class_path: rlvr_lightning.environments.WorkedCountdown
-          init_args:
+          init_args: &steps
             <<: *rules
             teacher_thinks: true
             teacher_misses: 0.25
@@ -78,23 +78,28 @@ stages:
   rl:
     command: fit
     model:
-      class_path: rlvr_lightning.modules.GRPO  # RAFT would imitate false steps whenever a group has no true ones
+      class_path: rlvr_lightning.modules.DrGRPO  # RAFT would imitate false steps whenever a group has no true ones
       init_args:
         model_name_or_path: stage:think
         group_size: 8
         max_new_tokens: 96
-        learning_rate: 1e-5
-        warmup_steps: 5
+        learning_rate: 5e-6
+        warmup_steps: 4
         schedule: linear
-        decay_steps: 40
+        decay_steps: 20
         final_rate_share: 0.03
         micro_batch_tokens: 1536
     data:
       class_path: rlvr_lightning.datamodules.EnvironmentDataModule
       init_args:
-        environment: *worked
+        environment:
+          class_path: rlvr_lightning.environments.WorkedCountdown
+          init_args:
+            <<: *steps
+            reward: step  # the dense reward also pays for true steps to a near miss
+            steps_reward: 0.25
         tasks_per_step: 12
         seed: 2
     trainer:
-      max_steps: 45
-      val_check_interval: 15
+      max_steps: 24
+      val_check_interval: 24
