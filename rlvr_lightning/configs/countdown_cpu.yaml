@@ -1,4 +1,4 @@
-# Countdown by RL alone, in under two hours on a CPU. docs/results.md has its scores.
+# Countdown by RL alone, in under two hours on a CPU with native bf16. docs/results.md has its scores.
 model:
   class_path: rlvr_lightning.modules.RAFT
   init_args:
@@ -8,7 +8,7 @@ model:
     learning_rate: 2e-4
     warmup_steps: 80  # large early steps would wipe out the rarer kinds of expression
     schedule: linear
-    decay_steps: 320
+    decay_steps: 920
     final_rate_share: 0.02
 data:
   class_path: rlvr_lightning.datamodules.CountdownDataModule
@@ -21,5 +21,5 @@ data:
     tier_shares: [0.6, 0.4, 0]
     tasks_per_step: 12
 trainer:
-  max_steps: 400
-  val_check_interval: 50
+  max_steps: 1000
+  val_check_interval: 100
