@@ -1,8 +1,8 @@
 """Seconds per whole step and peak memory, beside TRL's GRPOTrainer, batched `generate` or our own plain path.
 
-    python benchmarks/speed.py --puzzles train.jsonl [--cases base trained] [--json]
+    python benchmarks/speed.py --gsm8k test.jsonl --puzzles train.jsonl [--cases gsm8k base] [--json]
 
-The sides take turns, each alone in its own process. TRL's settings are first tuned on one step of the trained case.
+The sides take turns, each alone in its own process. A rival is tuned on one step of its first case.
 Models and results are kept in --work, so an interrupted benchmark carries on. --fresh names sides to measure again.
 """
 
@@ -28,9 +28,12 @@ class Case(NamedTuple):
     tasks: int = 8
     beta: float = 0.0
     lora_rank: int = 0
+    prompt_tokens: int = 0
 
 
 CASES = {
+    "gsm8k": Case("gsm8k", False, 256, ("trl",), tasks=4),
+    "document": Case("document", False, 32, ("plain",), tasks=1, prompt_tokens=2000),
     "base": Case("countdown", False, 48, ("trl",)),
     "trained": Case("countdown", True, 24, ("trl",)),
     "kl": Case("countdown", True, 24, ("trl",), beta=0.04),
@@ -70,7 +73,8 @@ def measure(name: str, side: str, settings: dict[str, Any], options: argparse.Na
     """None if the side fails with these settings."""
     case = CASES[name]
     model = trained_model(case, options) if case.trained else options.model
-    spec = {**case._asdict(), "side": side, "model": str(model), "puzzles": options.puzzles, **settings}
+    spec = {**case._asdict(), "side": side, "model": str(model), **settings}
+    spec |= {"gsm8k": options.gsm8k} if case.task == "gsm8k" else {"puzzles": options.puzzles}
     del spec["rivals"]
     if side == "tree" and options.micro_batch_tokens:
         spec["micro_batch_tokens"] = options.micro_batch_tokens
@@ -84,13 +88,14 @@ def measure(name: str, side: str, settings: dict[str, Any], options: argparse.Na
     return json.loads(path.read_text()) | {"settings": settings}
 
 
-def tune(side: str, options: argparse.Namespace) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def tune(case: str, side: str, options: argparse.Namespace) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """A side's fastest settings, and the trials that found them. Our own sides keep their defaults."""
     choices = {"precision": options.precision, **CHOICES.get(side, {})}
     best, trials = {name: values[0] for name, values in choices.items()}, []
+    choices = {name: [value for value in values if f"{name}={value}" not in options.skip] for name, values in choices.items()}
 
     def seconds(settings: dict[str, Any]) -> float:
-        result = measure("greedy" if side == "generate" else "trained", side, settings | {"steps": 0}, options)
+        result = measure(case, side, settings | {"steps": 0}, options)
         trials.append(settings | {"seconds": result and result["warm_up"], "peak_gib": result and result["peak_gib"]})
         return result["warm_up"] if result else float("inf")
 
@@ -132,9 +137,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--puzzles", help="the arena's train.jsonl; without it, puzzles are generated")
+    parser.add_argument("--gsm8k", help="GSM8K's test.jsonl, for the case of that name")
+    parser.add_argument("--skip", nargs="+", default=[], help="rivals' settings not to try, such as checkpointing=True")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--micro_batch_tokens", type=int, help="for the tree's side, in the place of its default")
     parser.add_argument("--steps", type=int, default=3, help="measured steps, after one of warm-up")
+    parser.add_argument("--cold_rivals", action="store_true", help="for a slow machine: one step each, no warm-up")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="we use the first; rivals try each")
     parser.add_argument("--work", type=Path, default=Path("runs/speed"))
     parser.add_argument("--fresh", nargs="+", choices=["tree", "plain", "trl", "generate"], default=[])
@@ -142,6 +150,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if "gsm8k" in options.cases and not options.gsm8k:
+        parser.error("the gsm8k case needs --gsm8k: test.jsonl of github.com/openai/grade-school-math")
     import machine
 
     options.precision = options.precision or sorted(PRECISIONS, key=lambda name: name != machine.precision())
@@ -155,8 +165,9 @@ def main() -> None:
         sides = results["cases"][name] = {}
         for side in "tree", *CASES[name].rivals:
             if side not in settings:
-                settings[side], results["tuning"][side] = tune(side, options)
-            if not (row := measure(name, side, settings[side] | {"steps": options.steps}, options)):
+                settings[side], results["tuning"][side] = tune(name, side, options)
+            steps = 0 if options.cold_rivals and side != "tree" else options.steps
+            if not (row := measure(name, side, settings[side] | {"steps": steps}, options)):
                 sys.exit(f"The {side} side of {name} failed. See {options.work / 'log.txt'}")
             sides[side] = row | {"median": median(row["seconds"])}
             if side != "tree":

@@ -17,12 +17,14 @@ from machine import DEVICE, now
 from timing import GROUP_SIZE, LEARNING_RATE, summary, timed_fit
 
 from rlvr_lightning.configs import find_config
-from rlvr_lightning.datamodules import CountdownDataModule, EnvironmentDataModule, TicTacToeDataModule
-from rlvr_lightning.environments import Environment, Episode, Message, Score, Task
+from rlvr_lightning.datamodules import CountdownDataModule, EnvironmentDataModule, PromptDataModule, TicTacToeDataModule
+from rlvr_lightning.environments import Environment, Episode, Message, Score, Task, Turn
 from rlvr_lightning.files import write_json
 
 FROZEN = Path(__file__).parent / "frozen" / "countdown.yaml"
 RECIPE = yaml.safe_load(find_config("countdown_cpu.yaml").read_text())
+WORDS = ["the", "river", "town", "old", "bridge", "was", "built", "near", "a", "market", "and", "people", "came"]
+TEMPLATE_TOKENS = 17  # what SmolLM2's chat template and the system prompt add to a document
 
 
 class Stories(Environment):
@@ -38,6 +40,19 @@ class Stories(Environment):
         return Score(replies[0].count("e") / (1 + len(replies[0])))
 
 
+class Documents(Stories):
+    """One long prompt for the whole group. Each word is one token."""
+
+    def __init__(self, words: int) -> None:
+        self.words = words
+
+    def make_task(self, rng: random.Random) -> Task:
+        return {"text": " ".join(rng.choices(WORDS, k=self.words))}
+
+    def start(self, task: Task) -> list[Message]:
+        return [{"role": "system", "content": "Sum up."}, {"role": "user", "content": task["text"]}]
+
+
 def data_of(spec: dict[str, Any]) -> EnvironmentDataModule:
     if spec["task"] == "recipe":  # another seed than the recipe's, so that the model has not seen these steps
         return CountdownDataModule(**RECIPE["data"]["init_args"], dev_size=1, seed=1)
@@ -46,8 +61,26 @@ def data_of(spec: dict[str, Any]) -> EnvironmentDataModule:
         return TicTacToeDataModule(epsilon_min=0.2, epsilon_max=0.7, max_turns=7, **options)
     if spec["task"] == "stories":
         return EnvironmentDataModule(Stories(), dev_size=1, **options)
+    if spec["task"] == "document":
+        return EnvironmentDataModule(Documents(spec["prompt_tokens"] - TEMPLATE_TOKENS), dev_size=1, **options)
+    if spec["task"] == "gsm8k":
+        return PromptDataModule(["number"], train_file=spec["gsm8k"], time_limit=None, dev_size=1, **options)
     prompt = yaml.safe_load(FROZEN.read_text())["data"]["init_args"]["system_prompt"]
     return CountdownDataModule(train_file=spec["puzzles"], system_prompt=prompt, dev_size=1, **options)
+
+
+def training_data(spec: dict[str, Any]) -> EnvironmentDataModule:
+    """With a little noise on each reward: no group then has equal rewards, and no side can skip an episode."""
+    data = data_of(spec)
+    score_all, train_tasks, rng = data.environment.score_all, data.train_tasks, random.Random(0)
+
+    def noisy(episodes: Sequence[Episode]) -> list[Score]:
+        return [Score(score.reward + 0.01 * rng.random(), score.metrics) for score in score_all(episodes)]
+
+    data.environment.score_all = noisy
+    if spec["steps"] == 0:  # a lone step has the tasks that the other side meets after its warm-up
+        data.train_tasks = lambda step, draw=0: train_tasks(step + 1, draw)
+    return data
 
 
 def module_of(spec: dict[str, Any]) -> Any:
@@ -56,8 +89,6 @@ def module_of(spec: dict[str, Any]) -> Any:
     options = {name: spec[name] for name in ("max_new_tokens", "beta", "lora_rank")}
     kind = {"tictactoe": CISPO, "recipe": RAFT}.get(spec["task"], GRPO)
     options["group_size"] = RECIPE["model"]["init_args"]["group_size"] if kind is RAFT else GROUP_SIZE
-    if (spec["task"], spec["side"]) == ("tictactoe", "tree"):
-        options["micro_batch_tokens"] = 3072  # a cut repeats a game's long beginning; padded rows lose nothing by one
     if "micro_batch_tokens" in spec:
         options["micro_batch_tokens"] = spec["micro_batch_tokens"]
     return kind(spec["model"], token_tree=spec["side"] == "tree", **options)
@@ -66,7 +97,8 @@ def module_of(spec: dict[str, Any]) -> Any:
 def ours(spec: dict[str, Any]) -> dict[str, Any]:
     if spec["task"] == "tictactoe":
         scripted_play.install()
-    return timed_fit(module_of(spec), data_of(spec), spec["steps"], spec["precision"], spec["task"] == "stories")
+    data = training_data(spec)
+    return timed_fit(module_of(spec), data, spec["steps"], spec["precision"], spec["task"] in ("stories", "document"))
 
 
 def trl(spec: dict[str, Any]) -> dict[str, Any]:
@@ -75,15 +107,17 @@ def trl(spec: dict[str, Any]) -> dict[str, Any]:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    data, marks, lengths, rewards = data_of(spec), [], [], []
+    data, marks, lengths, rewards = training_data(spec), [], [], []
     environment, count = data.environment, data.tasks_per_step * GROUP_SIZE
     tasks = [task for step in range(spec["steps"] + 1) for task in data.train_tasks(step)]
 
-    def reward(completions: list[Any], completion_ids: list[Any], task: list[Any], **_: Any) -> list[float]:
+    def reward(completions: list[Any], completion_ids: list[Any], index: list[int], **_: Any) -> list[float]:
         lengths.append(fmean(map(len, completion_ids)))
-        scores = [
-            environment.score(t, [reply[0]["content"]]).reward for t, reply in zip(task, completions, strict=True)
+        episodes = [
+            Episode(tasks[i], turns=[Turn([], reply[0]["content"])], messages=[*environment.start(tasks[i]), *reply])
+            for i, reply in zip(index, completions, strict=True)
         ]
+        scores = [score.reward for score in environment.score_all(episodes)]
         rewards.append(fmean(scores))
         return scores
 
@@ -123,7 +157,7 @@ def trl(spec: dict[str, Any]) -> dict[str, Any]:
             spec["model"],
             reward,
             config,
-            Dataset.from_list([{"prompt": environment.start(task), "task": task} for task in tasks]),
+            Dataset.from_list([{"prompt": environment.start(task), "index": i} for i, task in enumerate(tasks)]),
             callbacks=[Clock()],
             peft_config=LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear") if rank else None,
         ).train()

@@ -13,7 +13,7 @@ LEARNING_RATE = 1e-9
 
 def summary(marks: list[float]) -> dict[str, Any]:
     seconds = [end - start for start, end in zip(marks, marks[1:], strict=False)]
-    return {"warm_up": seconds[0], "seconds": seconds[1:], "peak_gib": machine.peak_gib()}
+    return {"warm_up": seconds[0], "seconds": seconds[1:] or seconds, "peak_gib": machine.peak_gib()}
 
 
 def timed_fit(module: Any, data: Any, steps: int, precision: str, never_stop: bool = False) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def timed_fit(module: Any, data: Any, steps: int, precision: str, never_stop: bo
     Trainer(max_steps=steps + 1, precision=precision, devices=1, callbacks=[Clock()], **quiet).fit(module, data)
     assert module.policy.on_tree == module.token_tree
     result = summary(marks)
-    result |= {name.removeprefix("train/"): fmean(row.get(name, 0) for row in rows[1:]) for name in rows[-1]}
+    result |= {name.removeprefix("train/"): fmean(row.get(name, 0) for row in rows[1:] or rows) for name in rows[-1]}
 
     weights = sum(parameter.numel() for parameter in module.parameters())
     trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
