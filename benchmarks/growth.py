@@ -1,4 +1,4 @@
-"""How a step's cost grows, and the benchmark for a GPU. It needs no download and no package beyond our own.
+"""How a step's cost grows. It needs no download and no package beyond our own.
 
     python benchmarks/growth.py [--cases qwen lfm2] [--plain] [--json]
 
@@ -37,6 +37,7 @@ LFM2 = {
     "layer_types": ["full_attention" if i in ATTENTION else "conv" for i in range(30)],
 }
 SHAPES = {
+    "tiny": ("qwen2", (512, 32, 64, 2, 4), {"num_key_value_heads": 2}),
     "SmolLM2-135M": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
     "Qwen2.5-0.5B": ("qwen2", (151936, 896, 4864, 24, 14), {"num_key_value_heads": 2}),
     "LFM2-2.6B": ("lfm2", (65536, 2048, 10752, 30, 32), {"num_key_value_heads": 8, **LFM2}),
@@ -98,11 +99,10 @@ def save_model(shape: str, folder: str) -> None:
 
 
 def one(name: str, side: str, folder: str, steps: str) -> dict[str, Any]:
-    case, budget = CASES[name], 8192 if machine.DEVICE == "cuda" else 1024
+    case = CASES[name]
     options = {"group_size": case.group_size, "max_new_tokens": case.reply_tokens, "lora_rank": case.lora_rank}
     kind = CISPO if case.lora_rank else GRPO
-    module = kind(folder, micro_batch_tokens=budget, token_tree=side == "tree", **options)
-    module.activation_checkpointing = name == "lfm2"
+    module = kind(folder, token_tree=side == "tree", **options)
     data = EnvironmentDataModule(Digits(case.turns), tasks_per_step=case.tasks, dev_size=1, seed=0)
     return timed_fit(module, data, int(steps), machine.precision(), never_stop=True)
 

@@ -92,7 +92,9 @@ def tune(case: str, side: str, options: argparse.Namespace) -> tuple[dict[str, A
     """A side's fastest settings, and the trials that found them. Our own sides keep their defaults."""
     choices = {"precision": options.precision, **CHOICES.get(side, {})}
     best, trials = {name: values[0] for name, values in choices.items()}, []
-    choices = {name: [value for value in values if f"{name}={value}" not in options.skip] for name, values in choices.items()}
+    choices = {
+        name: [value for value in values if f"{name}={value}" not in options.skip] for name, values in choices.items()
+    }
 
     def seconds(settings: dict[str, Any]) -> float:
         result = measure(case, side, settings | {"steps": 0}, options)

@@ -95,9 +95,9 @@ def module_of(spec: dict[str, Any]) -> Any:
 
 
 def ours(spec: dict[str, Any]) -> dict[str, Any]:
-    if spec["task"] == "tictactoe":
-        scripted_play.install()
     data = training_data(spec)
+    if spec["task"] == "tictactoe":
+        scripted_play.install(data.environment)
     return timed_fit(module_of(spec), data, spec["steps"], spec["precision"], spec["task"] in ("stories", "document"))
 
 
@@ -174,9 +174,9 @@ def greedy(spec: dict[str, Any]) -> dict[str, Any]:
     module.to(DEVICE)
 
     def play(episodes: list[Episode]) -> list[Episode]:
-        with module.player(keep=False) as player:
+        with module.player() as player:
             loop.play(data.environment, player, episodes)
-        counts["tokens"] += player.sampler.computed
+        counts["tokens"] = player.sampler.computed
         counts["positions"] += max(episode.num_tokens for episode in episodes)
         return episodes
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rlvr_lightning import __version__
 from rlvr_lightning.configs import shipped
-from rlvr_lightning.errors import UserError, log, printable
+from rlvr_lightning.errors import OUT_OF_MEMORY, UserError, is_out_of_memory, log, printable
 
 COMMANDS = {
     "fit": "Train a model, or resume a run from --ckpt_path.",
@@ -25,10 +25,6 @@ COMMANDS = {
     "play": "Try a model on a page in your browser.",
     "report": "Write one HTML file about one run or several.",
 }
-OUT_OF_MEMORY = (
-    "Out of memory. Lower --model.micro_batch_tokens (the update) or --model.sample_batch_size (sampling), "
-    "or set --model.activation_checkpointing true or --model.lora_rank 8."
-)
 
 
 def usage() -> str:
@@ -68,8 +64,9 @@ def _explain(error: BaseException) -> str | None:
     """What to tell the user, if the error is theirs to fix."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory")):
-        return OUT_OF_MEMORY
+    if is_out_of_memory(error):
+        advice = (note for note in getattr(error, "__notes__", ()) if note.startswith(OUT_OF_MEMORY))
+        return next(advice, f"{OUT_OF_MEMORY}. Set --model.lora_rank 8, or choose a smaller model.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return "The disk is full. Free some space, then run the command again (fit: with --ckpt_path)."
     if isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError):

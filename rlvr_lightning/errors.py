@@ -2,9 +2,12 @@
 
 import importlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 log = logging.getLogger("rlvr_lightning")
+OUT_OF_MEMORY = "Out of memory"
 
 
 class UserError(ValueError):
@@ -22,6 +25,21 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"This needs {module}. In the project's folder, run: pip install '.[{extra}]'") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory"))
+
+
+@contextmanager
+def memory_advice(phase: str, advice: str) -> Iterator[None]:
+    """If memory runs out, note on the error where and what to do. It keeps its type, for programs that catch it."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            error.add_note(f"{OUT_OF_MEMORY} {phase}. {advice}")
+        raise
 
 
 def brief(error: BaseException) -> str:

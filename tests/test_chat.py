@@ -1,7 +1,7 @@
 import pytest
 from tiny import CHATML, Letters, make_tokenizer
 
-from rlvr_lightning.engine.sampling import Sample
+from rlvr_lightning.engine.samplers import Sample
 from rlvr_lightning.engine.scoring import Span, plain_lengths
 from rlvr_lightning.environments import Countdown, Episode
 from rlvr_lightning.rollout import loop
@@ -22,11 +22,12 @@ class Scripted:
     def __init__(self, ids):
         self.ids = list(ids)
 
-    def sample(self, requests):
-        return [Sample(self.ids[: request.limit]) for request in requests]
+    def submit(self, request):
+        self.limit = request.limit
+        return 0
 
-    def forget(self):
-        pass
+    def advance(self):
+        return {0: Sample(self.ids[: self.limit])}
 
 
 class ThreeTurns(Letters):

@@ -13,8 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rlvr_lightning.configs import find_config, shipped
 from rlvr_lightning.datamodules.reading import read_config
-from rlvr_lightning.engine import loading
+from rlvr_lightning.engine import loading, probe
 from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.samplers import TreeSampler
+from rlvr_lightning.engine.tree import layers
 from rlvr_lightning.rollout.metrics import interval
 
 PUZZLES = [
@@ -147,10 +149,25 @@ def test_commands_without_what_they_need(cli, recipe):
         assert code == 2 and message in err
 
 
-def test_running_out_of_memory_names_the_setting(cli, recipe, monkeypatch):
-    monkeypatch.setattr(Policy, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    code, _, err = cli("fit", *recipe)
-    assert code == 2 and "--model.micro_batch_tokens" in err
+@pytest.mark.parametrize(
+    ("owner", "method", "phase", "setting"),
+    [
+        (Policy, "forward", "in the update", "--model.micro_batch_tokens (now 1024)"),
+        (Policy, "use_tree", "while loading", "--model.quantization"),
+        (TreeSampler, "_make_room", "while sampling", "--model.cache_gib"),
+        (torch.optim.AdamW, "_init_group", "in the optimizer", "AdamW8bit"),
+    ],
+)
+def test_running_out_of_memory_names_the_phase_and_the_setting(cli, recipe, monkeypatch, owner, method, phase, setting):
+    assert cli("fit", *recipe, "--output", "run", "--trainer.max_steps", 1)[0] == 0
+    saved = Path("run/last.ckpt").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(probe, "problem_with_tree", lambda model, *_: layers.prepare(model))
+        patch.setattr(owner, method, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+        code, _, err = cli("fit", *recipe, "--output", "run", "--trainer.max_steps", 2)
+    assert code == 2 and phase in err and setting in err
+    assert Path("run/last.ckpt").read_bytes() == saved
+    assert cli("fit", *recipe, "--output", "run", "--trainer.max_steps", 2)[0] == 0
 
 
 def test_score_counts_a_missing_prediction_as_wrong(cli):

@@ -1,65 +1,24 @@
+"""The tree against the plain path, for each family of models."""
+
 import random
 
 import pytest
 import torch
+from engines import DEVICES, FAMILIES, either_runner, forest, gradients, ids, policy_of, sample, sampler_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from tiny import make_model, relative_gap
 
-from rlvr_lightning.engine import fixed, head, tree_sampler, walk
+from rlvr_lightning.engine import head
 from rlvr_lightning.engine.policy import Policy
-from rlvr_lightning.engine.sampling import Request
-from rlvr_lightning.engine.scoring import Span, micro_batches
-
-ON_TREE = ["qwen2", "gpt2", "lfm2", "sliding"]
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif("not torch.cuda.is_available()")])]
-
-
-either_decoding = pytest.mark.parametrize("fixed_shapes", [False, True])
-
-
-def policy_of(name, device="cpu", fixed_shapes=False, **changes):
-    policy = Policy(make_model(name, **changes)).to(device)
-    policy.use_tree(fixed_shapes)
-    assert policy.on_tree and (policy.tree_sampler is fixed.FixedSampler) == fixed_shapes
-    return policy
-
-
-def ids(rng, count, below=330):
-    return tuple(rng.randrange(below) for _ in range(count))
-
-
-def forest(seed=0):
-    """Episodes of several turns that share beginnings, repeat, and have more than one root."""
-    rng, traces = random.Random(seed), []
-    trunk = ids(rng, 40)
-    for prompt in [trunk + ids(rng, 150), trunk + ids(rng, 3), trunk, ids(rng, 1)]:
-        for _ in range(4):
-            context, trace = prompt, []
-            for _ in range(rng.randint(1, 3)):
-                trace.append(Span(context, ids(rng, rng.randint(1, 9), below=3)))
-                context = rng.choice([context + trace[-1].ids, prompt]) + ids(rng, 2, below=3)
-            traces.append(trace)
-    return traces + traces[:2]
-
-
-def gradients(policy, traces, on_tree):
-    policy.on_tree = on_tree
-    policy.zero_grad()
-    logp, entropy = policy(traces, 0.7, True)
-    (logp * torch.linspace(-1, 2, len(logp), device=logp.device) + 0.3 * entropy).sum().backward()
-    return logp.detach(), {name: p.grad.clone() for name, p in policy.named_parameters()}
-
-
-def sample(policy, requests, temperature, on_tree=True, stop_ids=(2,), max_rows=512):
-    policy.on_tree = on_tree
-    with policy.sampler(stop_ids, temperature, max_rows, False) as sampler:
-        return sampler.sample(requests)
+from rlvr_lightning.engine.samplers import Request, decoder
+from rlvr_lightning.engine.scoring import Span
+from rlvr_lightning.engine.tree import blocks, walk
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ON_TREE)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_tree_gradients_equal_plain_ones(name, device, monkeypatch):
     monkeypatch.setattr(head, "CHUNK", 330 * 7)
     policy = policy_of(name, device)
@@ -90,11 +49,11 @@ def test_any_forest_scores_as_on_the_plain_path(traces):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ON_TREE)
-@either_decoding
-def test_greedy_equals_generate_whatever_the_neighbours(name, device, fixed_shapes, monkeypatch):
-    monkeypatch.setattr(tree_sampler, "PREFILL_TOKENS", 50)
-    policy, rng = policy_of(name, device, fixed_shapes), random.Random(1)
+@pytest.mark.parametrize("name", FAMILIES)
+@either_runner
+def test_greedy_equals_generate_whatever_the_neighbours(name, device, graphs, monkeypatch):
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 50)
+    policy, rng = policy_of(name, device, graphs), random.Random(1)
     trunk = ids(rng, 9)
     contexts = [trunk, trunk + ids(rng, 140), trunk + ids(rng, 2), trunk[:4]]
     for context, reply in zip(contexts, sample(policy, [Request(c, 40, 0) for c in contexts], 0), strict=True):
@@ -106,10 +65,10 @@ def test_greedy_equals_generate_whatever_the_neighbours(name, device, fixed_shap
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ON_TREE)
-@either_decoding
-def test_samples_equal_the_plain_samplers_and_score_as_sampled(name, device, fixed_shapes):
-    policy, rng = policy_of(name, device, fixed_shapes), random.Random(2)
+@pytest.mark.parametrize("name", FAMILIES)
+@either_runner
+def test_samples_equal_the_plain_samplers_and_score_as_sampled(name, device, graphs):
+    policy, rng = policy_of(name, device, graphs), random.Random(2)
     contexts = [ids(rng, 5), ids(rng, 11), ids(rng, 1)]
     requests = [Request(contexts[seed % 3], rng.randint(1, 40), seed) for seed in range(24)]
     stops = range(2, 20)
@@ -124,11 +83,11 @@ def test_samples_equal_the_plain_samplers_and_score_as_sampled(name, device, fix
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ON_TREE)
-@either_decoding
-def test_the_cache_lives_across_turns(name, device, fixed_shapes):
-    policy = policy_of(name, device, fixed_shapes)
-    with policy.sampler((), 1.0, 512, keep=True) as sampler:
+@pytest.mark.parametrize("name", FAMILIES)
+@either_runner
+def test_the_cache_lives_across_turns(name, device, graphs):
+    policy = policy_of(name, device, graphs)
+    with sampler_of(policy) as sampler:
         first = sampler.sample([Request((5, 6, 7), 6, seed) for seed in range(4)])
         before = sampler.computed
         requests = [Request((5, 6, 7, *s.ids, 8, 9), 1, seed) for seed, s in enumerate(first)]
@@ -142,8 +101,8 @@ def test_the_cache_lives_across_turns(name, device, fixed_shapes):
 
 
 def test_equal_replies_are_computed_once():
-    with policy_of("qwen2").sampler((), 0, 512, False) as sampler:
-        sampler.sample([Request((5, 6, 7), 4, seed) for seed in range(50)])
+    with sampler_of(policy_of("qwen2")) as sampler:
+        sampler.sample([Request((5, 6, 7), 4, seed, temperature=0) for seed in range(50)])
     assert sampler.computed == 3 + 3
 
 
@@ -166,13 +125,6 @@ def test_another_architecture_takes_the_plain_path(caplog):
     assert not policy.on_tree and "plain path" in caplog.text
     (reply,) = sample(policy, [Request((5, 6), 5, 0)], 1.0, False)
     assert policy([[Span((5, 6), tuple(reply.ids))]])[0].tolist() == pytest.approx(reply.logprobs, abs=1e-4)
-
-
-def test_the_probe_catches_a_convolution_that_reads_its_neighbours(monkeypatch, caplog):
-    monkeypatch.setattr(walk, "prepare", lambda model: None)
-    policy = Policy(make_model("lfm2"))
-    policy.use_tree()
-    assert not policy.on_tree and "differ by" in caplog.text
 
 
 def saved_sizes(policy, traces):
@@ -205,11 +157,83 @@ def test_attention_grows_linearly_with_the_tree():
 
 
 @pytest.mark.parametrize("on_tree", [True, False])
-def test_micro_batches_hold_each_episode_once_within_the_budget(on_tree):
-    traces = forest()
-    batches = micro_batches(traces, 100, on_tree)
-    assert sorted(index for indices, _ in batches for index in indices) == list(range(len(traces)))
-    for indices, size in batches:
-        alone = max(micro_batches([traces[index]], 1, on_tree)[0][1] for index in indices)
-        assert size <= max(100, alone) or on_tree and size == micro_batches([traces[indices[0]]], 1, True)[0][1]
+@pytest.mark.parametrize("keep_open", [True, False])
+def test_micro_batches_hold_each_episode_once_within_the_budget(on_tree, keep_open):
+    policy, traces = policy_of("qwen2"), forest()
+    policy.on_tree = on_tree
+    batches = policy.micro_batches(traces, 100, keep_open)
+    assert sorted(index for batch in batches for index in batch.indices) == list(range(len(traces)))
+    for batch in batches:
+        alone = [policy.micro_batches([trace], 1)[0].tokens for trace in batch.traces]
+        beside_long_prompt = 100 if on_tree and not keep_open and alone[0] > 100 else 0
+        assert batch.tokens <= max(100, *alone) + beside_long_prompt
     assert 1 < len(batches) < len(traces)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("budget", "recomputed"), [(1, False), (30, True)])
+def test_open_prefixes_give_the_plain_gradient(name, device, budget, recomputed):
+    policy, traces = policy_of(name, device), forest()[::2]
+    plain_logp, plain = gradients(policy, traces, False)
+    if recomputed:
+        walk.checkpoint_layers(policy.model)
+    logp, tree = gradients(policy, traces, True, budget)
+    torch.testing.assert_close(logp, plain_logp, atol=1e-4, rtol=0)
+    assert relative_gap(tree, plain) < 1e-5
+
+
+HYBRID = policy_of("qwen3_5")
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.builds(Span, tokens, tokens), min_size=1, max_size=3), min_size=2, max_size=7),
+    st.integers(1, 20),
+)
+def test_any_cut_of_any_forest_gives_the_plain_gradient(traces, budget):
+    assert relative_gap(gradients(HYBRID, traces, True, budget)[1], gradients(HYBRID, traces, False)[1]) < 1e-5
+
+
+@pytest.mark.parametrize("budget", [1, 20, 100, 10_000])
+def test_the_update_computes_each_distinct_token_once_whatever_the_budget(budget):
+    policy, rng, seen = policy_of("qwen2"), random.Random(0), []
+    system = ids(rng, 50)
+    prompts = [system + ids(rng, 300) for _ in range(3)]
+    traces = [[Span(prompt, ids(rng, 3, below=2) + ids(rng, 12))] for prompt in prompts for _ in range(6)]
+    distinct = {span.inputs[:length] for (span,) in traces for length in range(1, len(span.inputs) + 1)}
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    gradients(policy, traces, True, budget)
+    batches = policy.micro_batches(traces, budget)
+    assert sum(seen) == len(distinct) == sum(batch.tokens for batch in batches)
+
+    passes = [each for batch in batches for each in batch.passes]
+    for number in range(len(batches)):
+        held = sum(len(each.subtree.nodes) for each in passes if each.first <= number <= each.last)
+        assert held <= 364 + 1.5 * budget  # an episode and a micro-batch
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma2", "qwen3_5"])
+def test_a_prompt_ten_times_as_long_keeps_at_most_ten_times_as_much(name):
+    policy, rng = policy_of(name, max_position_embeddings=4096), random.Random(0)
+    prompts = ids(rng, 256), ids(rng, 2560)
+    short, long = (sum(saved_sizes(policy, [[Span(prompt, ids(rng, 4))] for _ in range(4)])) for prompt in prompts)
+    assert long < 10 * short
+
+
+@pytest.mark.parametrize("name", ["qwen2", "sliding"])
+def test_the_attention_of_a_gpu_and_of_a_long_prompt_has_the_plain_gradient(name, monkeypatch):
+    monkeypatch.setattr(blocks, "has_cpu_kernel", lambda *_: False)
+    monkeypatch.setattr(blocks, "KEEP_MASK_UP_TO", 0)
+    policy = policy_of(name)
+    assert relative_gap(gradients(policy, forest(), True)[1], gradients(policy, forest(), False)[1]) < 1e-5
+
+
+def test_long_rope_gives_each_token_what_the_model_gives_for_its_context_alone():
+    policy, rng = policy_of("phi"), random.Random(0)
+    spans = [Span(ids(rng, length), ids(rng, 6)) for length in (2, 9, 12, 13, 30)]
+    contexts = [(span.context + span.ids[:i], token) for span in spans for i, token in enumerate(span.ids)]
+    with torch.no_grad():
+        alone = [policy.model(torch.tensor([c])).logits[0, -1].log_softmax(-1)[token] for c, token in contexts]
+        for policy.on_tree in True, False:
+            torch.testing.assert_close(policy([[span] for span in spans])[0], torch.stack(alone), atol=1e-4, rtol=0)

@@ -25,6 +25,7 @@ SCENARIOS = {
     "sft": {"kind": "SFT", "micro_batch_tokens": 40},
     "qlora_kl": {"lora_rank": 2, "quantization": "nf4", "beta": 0.1},
     "lfm2_recomputed": {"model": "lfm2", "activation_checkpointing": True, "micro_batch_tokens": 90},
+    "qwen3_5": {"model": "qwen3_5", "micro_batch_tokens": 40},
     "idle_rank": {"environment": {"class_path": "runs.Lopsided"}, "micro_batch_tokens": 1},
     "plain_path": {"model": "gpt2", "token_tree": False, "kind": "DAPO", "mask_cut_off": False},
 }

@@ -40,8 +40,9 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_bas
     origin = origin | ({"base_model": hub_base} if adapter or hub_base else {})
     origin = {key: origin[key] for key, form in FRONT.items() if re.fullmatch(form, str(origin.get(key) or ""))}
     base = _word(origin.get("base_model") or PurePath(record["base"]).name)
-    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    load = "model = AutoModelForCausalLM.from_pretrained(name)"
+    kind = "AutoModelForImageTextToText" if record.get("tower_left_out") and not adapter else "AutoModelForCausalLM"
+    imports = f"from transformers import {kind}, AutoTokenizer"
+    load = f"model = {kind}.from_pretrained(name)"
     if adapter:
         imports, note = f"from peft import PeftModel\n{imports}", "" if hub_base else "  # the base model's folder"
         load = f'base = "{base}"{note}\n'

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from rlvr_lightning.callbacks.card import card
 from rlvr_lightning.checkpoints import KEY
-from rlvr_lightning.engine import blueprint
+from rlvr_lightning.engine import blueprint, vision
 from rlvr_lightning.engine.loading import load_model, load_tokenizer
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import replacing, write_json
@@ -44,6 +44,8 @@ def export(
     tokenizer = load_tokenizer(base, True) if own_code else blueprint.tokenizer_of(plan)
     if not adapter:
         model = model.merge_and_unload() if adapted else model
+        if record.get("tower_left_out"):
+            model = vision.put_back(model, load_model(base, trust_remote_code=own_code, with_tower=True))
         # The scores are those of plain greedy decoding, so the base model's penalties and top-k must go.
         stop_ids = record["stop_ids"]
         pad = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -57,6 +59,8 @@ def export(
     with replacing(folder) as draft:
         model.save_pretrained(draft, **({"save_embedding_layers": False} if adapter else {}))
         tokenizer.save_pretrained(draft)
+        for name, data in blueprint.processor_of(plan).items():
+            (draft / name).write_bytes(data)
         if adapter:
             settings = json.loads((draft / blueprint.ADAPTER).read_text(encoding="utf-8"))
             write_json(draft / blueprint.ADAPTER, settings | {"base_model_name_or_path": on_hub})
@@ -69,6 +73,7 @@ def export(
 def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, trusted: bool) -> None:
     record = checkpoint[KEY]
     adapted, base = blueprint.ADAPTER in record["blueprint"], base or record["base"]
+    needs_base = adapted or record["trust_remote_code"] or record.get("tower_left_out")
     require(adapted or not adapter, "This run trained all weights, so it has no adapter. Export the whole model.")
     require(
         trusted or not record["trust_remote_code"],
@@ -76,7 +81,7 @@ def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, tr
         "If you trust it, add --trust_checkpoint.",
     )
     require(
-        not (adapted or record["trust_remote_code"]) or not base.startswith(("/", ".")) or Path(base).is_dir(),
+        not needs_base or not base.startswith(("/", ".")) or Path(base).is_dir(),
         f"This checkpoint needs its base model, and there is no folder {base}. "
         "Give its new place as --model_name_or_path.",
     )

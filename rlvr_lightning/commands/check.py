@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
     size, temperature = (module.group_size, module.temperature) if isinstance(module, PolicyGradient) else (1, 0.0)
     groups = [[Episode(task, derive(data.seed, "check", i, j)) for j in range(size)] for i, task in enumerate(tasks)]
     episodes = [episode for group in groups for episode in group]
-    with module.player(temperature, limit, keep=environment.max_turns > 1) as player:
+    with module.player(temperature, limit) as player:
         loop.play(environment, player, episodes)
     _show_episodes(environment, groups)
 

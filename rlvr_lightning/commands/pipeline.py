@@ -32,6 +32,7 @@ OUTPUTS = {"init-model": MODEL, "collect": "conversations.jsonl", "fit": "run", 
 NEUTRAL = (
     *(f"endpoint.{name}" for name in PACE),
     *(f"model.{name}" for name in ("micro_batch_tokens", "sample_batch_size", "activation_checkpointing")),
+    *(f"model.{name}" for name in ("cache_gib", "compile_decoding")),
     *(f"trainer.{name}" for name in ("accelerator", "devices", "strategy", "num_nodes", "enable_progress_bar")),
     "checkpoints.",
     "log.",

@@ -48,5 +48,5 @@ def load_page(settings: Settings, tasks: list[Task] | None = None) -> Any:
     if draws := not isinstance(data.environment, tuple(OWN_PAGES)):
         prepare_data(settings)
     limit = settings.build("eval").max_new_tokens
-    player = partial(settings.loaded_module().player, config.temperature, limit, data.environment.max_turns > 1)
+    player = partial(settings.loaded_module().player, config.temperature, limit)
     return build(Host(data.environment, player, data.dev_tasks if draws else ()))

@@ -53,7 +53,7 @@ def open_player(settings: Settings, temperature: float) -> Iterator[Player]:
     module = settings.loaded_module()
     with (
         torch.autocast(module.device.type, torch.bfloat16, enabled=settings.precision == "bf16-mixed"),
-        module.player(temperature, keep=settings.data.environment.max_turns > 1) as player,
+        module.player(temperature) as player,
     ):
         yield player
 

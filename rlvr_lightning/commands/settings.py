@@ -146,7 +146,9 @@ class Settings(LightningCLI):
 
     def loaded_module(self) -> ModelModule:
         """The module with its weights, on the best device, for a command that has no trainer."""
-        self.module.to("cuda" if torch.cuda.is_available() else "cpu").configure_model()
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bf16-mixed"):  # for the probe
+            self.module.to(device).configure_model()
         if self.checkpoint:
             self.module.load_state_dict(self.checkpoint["state_dict"])
         return self.module

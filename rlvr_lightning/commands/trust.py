@@ -119,6 +119,8 @@ def _named_code(kind: type, name: str, value: Any) -> list[str]:
     """Plain settings that we, and not the parser, turn into code."""
     if name == "trust_remote_code" and value:
         return ["the model's own code (trust_remote_code)"]
+    if name == "sampler" and value not in ("tree", "plain"):
+        return [f"the sampler {value}"]
     if name == "optimizer" and not OPTIMIZER.fullmatch(str(value)):
         return [str(value)]
     if issubclass(kind, datamodules.ReasoningGymDataModule):  # some of its generators and scorers call eval

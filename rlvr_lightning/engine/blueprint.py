@@ -16,10 +16,11 @@ from transformers.initialization import no_init_weights
 from rlvr_lightning.engine.loading import load_tokenizer
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.sharding import like
+from rlvr_lightning.engine.vision import PROCESSOR_FILES
 from rlvr_lightning.errors import UserError, require
 
 Blueprint = dict[str, Tensor]
-"""File names and their bytes: the model's config, the tokenizer, and the adapter's config if there is one."""
+"""File names and their bytes: the model's config, the tokenizer, and any adapter's or image processor's config."""
 
 ADAPTER = "adapter_config.json"
 FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken|codes|spm|vocab|bpe)")
@@ -30,10 +31,12 @@ POINTERS = re.compile(
 )
 
 
-def draw(policy: Policy, tokenizer: Any) -> Blueprint:
+def draw(policy: Policy, tokenizer: Any, processor: Mapping[str, bytes]) -> Blueprint:
     with tempfile.TemporaryDirectory() as name:
         folder, network = Path(name), policy.network
         tokenizer.save_pretrained(folder)
+        for file, data in processor.items():
+            (folder / file).write_bytes(data)
         (folder / "config.json").write_text(network.config.to_json_string())
         (folder / "generation_config.json").write_text(network.generation_config.to_json_string())
         if policy.model is not network:
@@ -64,6 +67,10 @@ def _folder(blueprint: Blueprint) -> Iterator[str]:
 def tokenizer_of(blueprint: Blueprint) -> Any:
     with _folder(blueprint) as folder:
         return load_tokenizer(folder)
+
+
+def processor_of(blueprint: Blueprint) -> dict[str, bytes]:
+    return {name: _inert(name, blueprint[name].numpy().tobytes()) for name in PROCESSOR_FILES if name in blueprint}
 
 
 def model_of(blueprint: Blueprint, state_dict: Mapping[str, Tensor]) -> Any:

@@ -8,16 +8,29 @@ from typing import Any
 
 import torch
 from huggingface_hub import ModelCard, hf_hub_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+)
 from transformers.utils import find_adapter_config_file
 
-from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.engine import vision
+from rlvr_lightning.engine.rotary import NEVER
+from rlvr_lightning.errors import UserError, brief, is_out_of_memory, log, require
 
 
 def native_bf16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def context_length(model: PreTrainedModel) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or NEVER
 
 
 @contextmanager
@@ -31,7 +44,7 @@ def loading(name: str, flag: str = "--model.model_name_or_path") -> Iterator[Non
             raise UserError(
                 f"{name} runs its own code. If you trust it, set --model.trust_remote_code true."
             ) from error
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         raise UserError(f"Cannot load {name!r}: {brief(error)}\nSet {flag} to a Hub id or a folder.") from error
 
@@ -52,9 +65,12 @@ def load_model(
     quantization: str | None = None,
     device: torch.device | None = None,
     trust_remote_code: bool = False,
-) -> Any:
+    with_tower: bool = False,
+) -> PreTrainedModel:
+    """A causal language model. Of one with a vision tower that is the text part, unless `with_tower`."""
     # Left to the model's config, these could name a kernel to download and run.
     options: dict[str, Any] = {} if trust_remote_code else {"attn_implementation": None, "experts_implementation": None}
+    options["use_kernels"] = False  # on a GPU transformers would fetch inference kernels, some with no backward pass
     if quantization:
         require(
             find_spec("bitsandbytes"), "Quantization needs bitsandbytes. Install it, or unset --model.quantization."
@@ -69,11 +85,35 @@ def load_model(
         )
     with loading(name):
         require(not find_adapter_config_file(name), f"{name} holds an adapter. Give it as --model.adapter.")
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        whole = with_tower or (vision.loads_only_whole(config) and not trust_remote_code)
+        kind = AutoModelForImageTextToText if whole else AutoModelForCausalLM
+        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+        if whole and not with_tower:
+            model = vision.text_model(model)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # it repacks the weights in eval mode, and gradients go wrong
     return model
+
+
+def has_tower(name: str, trust_remote_code: bool = False) -> bool:
+    with loading(name):
+        return vision.has_tower(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
+
+
+def warn_of_fused_experts(model: PreTrainedModel, quantization: str | None) -> None:
+    """peft's linear adapters and bitsandbytes both pass over experts that are stored as one tensor."""
+    fused = {name: weight for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3}
+    unadapted = [name for name, weight in fused.items() if not weight.requires_grad and "base_layer" not in name]
+    size = f"{sum(weight.numel() for weight in fused.values()) / model.num_parameters():.0%} of its weights"
+    if unadapted:
+        log.warning(
+            f"LoRA does not reach this model's fused experts ({size}), so they stay as they are. To train them, unset "
+            "--model.lora_rank, or give --model.adapter an adapter made with peft's target_parameters."
+        )
+    if fused and quantization:
+        log.warning(f"{quantization} does not reach this model's fused experts ({size}), so it saves little memory.")
 
 
 def add_lora(model: Any, rank: int, alpha: float, targets: list[str] | None) -> Any:

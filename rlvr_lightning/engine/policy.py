@@ -1,19 +1,20 @@
 """A causal language model that samples and scores on the token tree, where a probe shows that it can."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from rlvr_lightning.engine import walk
-from rlvr_lightning.engine.fixed import FixedSampler
-from rlvr_lightning.engine.linear import ready_to_sample
-from rlvr_lightning.engine.sampling import PlainSampler, Request, Sampler
-from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs, tree_log_probs
-from rlvr_lightning.engine.tree_sampler import TreeSampler
-from rlvr_lightning.errors import brief, log
+from rlvr_lightning.engine import probe
+from rlvr_lightning.engine.rotary import switch_length
+from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
+from rlvr_lightning.engine.scoring import Batch, Trace, plain_batches, plain_log_probs
+from rlvr_lightning.engine.tree.passes import ALL, TreeBatch, tree_batches
+from rlvr_lightning.engine.tree.scoring import close, tree_log_probs
+from rlvr_lightning.errors import log
 
 
 class Policy(nn.Module):
@@ -23,7 +24,11 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.on_tree = False
-        self.tree_sampler = TreeSampler
+        self.sampler_class: type[Sampler] | None = None  # by default the tree's, or else the plain one
+        self.sampler_settings = SamplerSettings()
+        self._sampler: Sampler | None = None
+        self._unfinished: TreeBatch | None = None
+        self._keeps_casts = False
         for weight in self.parameters():
             # Weights mapped from a file can be misaligned. The CPU then rounds otherwise than after a resume.
             if weight.requires_grad and weight.data_ptr() % 64:
@@ -31,7 +36,7 @@ class Policy(nn.Module):
         self.eval()
 
     @property
-    def network(self) -> Any:
+    def network(self) -> PreTrainedModel:
         """The transformers model, with any adapters in its layers."""
         return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
 
@@ -39,73 +44,95 @@ class Policy(nn.Module):
         # Dropout would make the update's probabilities differ from those that were sampled from.
         return super().train(False)
 
+    def use_tree(self, narrow: bool = False, gradients: bool = True) -> None:
+        """Switch to the tree if it gives what the plain path gives on a probe. Otherwise say why not.
+
+        The probe runs as the run will: under bf16 autocast if `narrow`, and with `gradients` if it trains.
+        """
+        problem = probe.problem_with_tree(self.network, narrow, gradients)
+        self.on_tree = problem is None
+        if problem:
+            name = type(self.network).__name__
+            log.warning(f"{name} takes the slower, plain path, since the token tree does not fit it: {problem}")
+
+    # Scoring.
+
+    def micro_batches(self, traces: Sequence[Trace], budget: int, keep_open: bool = True) -> Sequence[Batch]:
+        """Cut episodes into batches of `budget` computed tokens, or of one episode.
+
+        With `keep_open` they share their prefixes: score them in order, and call `finish_backward` after each loss's
+        backward pass.
+        """
+        if not self.on_tree:
+            return plain_batches(traces, budget)
+        return tree_batches(traces, budget, switch_length(self.network.config), keep_open)
+
     def forward(
-        self, traces: Sequence[Trace], temperature: float = 1.0, entropy: bool = False
+        self, episodes: Batch | Sequence[Trace], temperature: float = 1.0, entropy: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies (0 unless asked for) of all reply tokens, in order: [tokens] each."""
-        with _fresh_casts():
-            return (tree_log_probs if self.on_tree else plain_log_probs)(self.network, traces, temperature, entropy)
+        with self._fresh_casts():
+            if not self.on_tree:
+                traces = episodes.traces if isinstance(episodes, Batch) else episodes
+                return plain_log_probs(self.network, traces, temperature, entropy)
+            batch = episodes if isinstance(episodes, Batch) else self.micro_batches(episodes, ALL)[0]
+            assert isinstance(batch, TreeBatch)
+            result = tree_log_probs(self.network, batch, temperature, entropy)
+        if batch is episodes:
+            self._unfinished = batch
+        if not torch.is_grad_enabled():
+            close(batch)
+        return result
+
+    def finish_backward(self) -> None:
+        """Go back through the shared prefixes that no later micro-batch needs."""
+        if self._unfinished:
+            close(self._unfinished)
+        self._unfinished = None
 
     @contextmanager
-    def sampler(self, stop_ids: Collection[int], temperature: float, max_rows: int, keep: bool) -> Iterator[Sampler]:
-        with _fresh_casts():
-            if self.on_tree:
-                with ready_to_sample(self.network):
-                    yield self.tree_sampler(self.network, stop_ids, temperature, max_rows, keep)
-            else:
-                yield PlainSampler(self.network, stop_ids, temperature, max_rows)
+    def same_weights(self) -> Iterator[None]:
+        """Within this, passes share autocast's copy of the weights. Each open prefix would hold one of its own."""
+        with self._fresh_casts():
+            self._keeps_casts = True
+            try:
+                yield
+            finally:
+                self._keeps_casts = False
 
-    def use_tree(self, fixed_shapes: bool | None = None) -> None:
-        """Switch to the tree if it gives what the plain path gives on a small probe. Otherwise say why not.
-
-        `fixed_shapes` chooses how to decode. By default, a GPU does so with fixed shapes.
-        """
-        name = type(self.network).__name__
-        if problem := self._problem(TreeSampler):
-            log.warning(f"{name} takes the slower, plain path, since the token tree does not fit it: {problem}")
-            return
-        self.on_tree = True
-        if self.network.device.type == "cuda" if fixed_shapes is None else fixed_shapes:
-            if problem := self._problem(FixedSampler):
-                log.warning(f"{name} cannot decode with fixed shapes, so sampling may be slower: {problem}")
-            else:
-                self.tree_sampler = FixedSampler
-
-    def _problem(self, sampler: type[TreeSampler]) -> str | None:
+    @contextmanager
+    def _fresh_casts(self) -> Iterator[None]:
+        """Autocast keeps its casts of the weights: stale after an update, and cut off from the graph by `no_grad`."""
+        clears = not (self._keeps_casts and torch.is_grad_enabled())
+        if clears:
+            torch.clear_autocast_cache()
         try:
-            walk.prepare(self.network)
-            self._probe(sampler)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # an unknown architecture can fail in any way
-            return brief(error) or type(error).__name__
-        return None
+            yield
+        finally:
+            if clears:
+                torch.clear_autocast_cache()
 
-    @torch.no_grad()
-    def _probe(self, sampler: type[TreeSampler]) -> None:
-        model = self.network
-        head = model.get_output_embeddings()
-        if type(head) is not nn.Linear:
-            raise walk.Unsupported("its output head is not a plain linear layer")
-        ids = tuple((7 * i + 11) % head.out_features for i in range(12))
-        requests = [Request(context, 3, seed) for seed, context in enumerate([ids[:6], ids[:6], ids[:3] + ids[7:]])]
-        with ready_to_sample(model):
-            samples = sampler(model, (), 1.0, len(requests), keep=False).sample(requests)
-        traces = [[Span(request.context, tuple(s.ids))] for request, s in zip(requests, samples, strict=True)]
-        plain, tree = (path(model, traces, 1.0, False)[0] for path in (plain_log_probs, tree_log_probs))
-        sampled = plain.new_tensor([logprob for sample in samples for logprob in sample.logprobs])
-        gaps = torch.stack([tree - plain, sampled - plain]).abs()
-        # Narrow formats round differently on the two paths. The probe has to catch wrong neighbours, not that.
-        exact = all(p.dtype == torch.float32 for p in model.parameters())
-        if not (gap := float(gaps.max() if exact else gaps.mean())) < (2e-3 if exact else 0.15):
-            raise walk.Unsupported(f"log-probabilities differ by {gap:.2g}")
+    # Sampling.
 
+    @contextmanager
+    def sampler(self) -> Iterator[Sampler]:
+        """The run's one sampler, with the weights as they are now and an empty cache.
 
-@contextmanager
-def _fresh_casts() -> Iterator[None]:
-    """Autocast keeps its casts of the weights: stale after an update, and cut off from the graph after `no_grad`."""
-    torch.clear_autocast_cache()
-    try:
-        yield
-    finally:
-        torch.clear_autocast_cache()
+        Even if the weights are the same: what it held would change the rounding, and a resumed run would not have it.
+        """
+        kind = self.sampler_class or (TreeSampler if self.on_tree else PlainSampler)
+        # It is put back only after a round that ends well, since a failure leaves requests behind.
+        sampler, self._sampler = self._sampler, None
+        if sampler is None or type(sampler) is not kind or sampler.settings != self.sampler_settings:
+            sampler = kind(self.network, self.sampler_settings)
+        with self._fresh_casts():
+            try:
+                sampler.update_weights()
+                yield sampler
+            finally:
+                sampler.rest()
+        self._sampler = sampler
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets a sampler of its own."""
+        return super().__getstate__() | {"_sampler": None, "_unfinished": None}

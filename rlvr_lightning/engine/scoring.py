@@ -1,17 +1,18 @@
-"""Log-probabilities of known replies: on the tree, and on the plain padded path that it must equal."""
+"""Known replies, and their log-probabilities on the plain padded path that the tree must equal."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from rlvr_lightning.engine import head
-from rlvr_lightning.engine.branches import Branch, Branches
-from rlvr_lightning.engine.tree import Ids, Tree
-from rlvr_lightning.engine.walk import hidden_states
+from rlvr_lightning.engine.rotary import switch_length
+from rlvr_lightning.engine.tree import Ids
+from rlvr_lightning.engine.tree.attention import without_cudnn
 
 
 class Span(NamedTuple):
@@ -29,41 +30,61 @@ Trace = Sequence[Span]
 """The turns of one episode."""
 
 
-def tree_log_probs(model: Any, traces: Sequence[Trace], temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropies of all reply tokens, in order, each distinct token computed once."""
-    spans = [span for trace in traces for span in trace]
-    tree = Tree()
-    # Sorted, so that neighbours in a block of attention share their ancestors.
-    branches = {inputs: Branch(*tree.add(inputs)) for inputs in sorted({span.inputs for span in spans})}
-    hidden = hidden_states(model, Branches(tree, list(branches.values()), model.device))
+@dataclass
+class Batch:
+    """Whole episodes for one loss and its backward pass."""
 
-    nodes = np.concatenate([branches[span.inputs].path[len(span.context) - 1 :] for span in spans])
-    used, rows = np.unique(nodes, return_inverse=True)
-    order = np.argsort(rows, kind="stable")
-    tokens = np.concatenate([span.ids for span in spans])
-    used_, rows_, order_, tokens_ = (torch.as_tensor(x, device=model.device) for x in (used, rows, order, tokens))
-    logp, entropies = head.log_probs(
-        model.get_output_embeddings(), hidden[used_], rows_[order_], tokens_[order_], temperature, entropy
-    )
-    return logp[order_.argsort()], entropies.index_select(0, rows_)
+    indices: list[int]  # among the episodes that it was cut from
+    traces: list[Trace]
+    tokens: int  # that it computes
 
 
-def plain_log_probs(model: Any, traces: Sequence[Trace], temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
-    """The same, from the model's own forward pass over right-padded rows."""
+def split_at(trace: Trace, switch: int) -> Trace:
+    """Cut in two any reply that crosses the length at which LongRoPE switches: see `rotary.py`."""
+    spans = []
+    for context, ids in trace:
+        short = switch - len(context) + 1  # tokens that are predicted from at most `switch` others
+        if 0 < short < len(ids):
+            spans += [Span(context, ids[:short]), Span(context + ids[:short], ids[short:])]
+        else:
+            spans.append(Span(context, ids))
+    return spans
+
+
+def plain_log_probs(
+    model: PreTrainedModel, traces: Sequence[Trace], temperature: float, entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropies of all reply tokens, in order, from the model's own forward pass."""
+    switch = switch_length(model.config)
+    split = [split_at(trace, switch) for trace in traces]
+    is_long = [len(span.inputs) > switch for trace in split for span in trace for _ in span.ids]
+    if len(set(is_long)) == 1:
+        logits = _logits(model, split)
+    else:  # the longest row of a batch would choose the angles for all
+        short = _logits(model, [[span for span in trace if len(span.inputs) <= switch] for trace in split])
+        long = _logits(model, [[span for span in trace if len(span.inputs) > switch] for trace in split])
+        logits = torch.cat([short, long])[torch.tensor(is_long).argsort(stable=True).argsort()]
+    tokens = torch.tensor([token for trace in traces for span in trace for token in span.ids], device=model.device)
+    logp = (logits.float() / temperature).log_softmax(-1)
+    chosen = logp.gather(1, tokens[:, None])[:, 0]
+    return chosen, head.entropy_of(logp) if entropy else torch.zeros_like(chosen)
+
+
+def _logits(model: PreTrainedModel, traces: Sequence[Trace]) -> Tensor:
+    """[reply tokens, vocabulary], from right-padded rows."""
     sequences: list[Ids] = []
     places = []
     for trace in traces:
         for turn, span in enumerate(trace):
             if turn and _continues(span, trace[turn - 1]):
                 sequences.pop()
-            places += [(len(sequences), len(span.context) - 1 + i, token) for i, token in enumerate(span.ids)]
+            places += [(len(sequences), len(span.context) - 1 + i) for i in range(len(span.ids))]
             sequences.append(span.inputs)
     ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=-1).to(model.device)
-    logits = model(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), use_cache=False).logits
-    rows, columns, tokens = torch.tensor(places, device=model.device).T
-    logp = (logits[rows, columns].float() / temperature).log_softmax(-1)
-    chosen = logp.gather(1, tokens[:, None])[:, 0]
-    return chosen, head.entropy_of(logp) if entropy else torch.zeros_like(chosen)
+    with without_cudnn():
+        logits = model(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), use_cache=False).logits
+    rows, columns = torch.tensor(places, device=model.device).T
+    return logits[rows, columns]
 
 
 def _continues(span: Span, before: Span) -> bool:
@@ -76,30 +97,17 @@ def plain_lengths(trace: Trace) -> list[int]:
     return [len(span.inputs) for span in [*ends, trace[-1]]]
 
 
-def micro_batches(traces: Sequence[Trace], budget: int, on_tree: bool) -> list[tuple[list[int], int]]:
-    """Cut episodes into batches of at most `budget` computed tokens: (indices, tokens). An episode is never split."""
-    batches: list[tuple[list[int], int]] = []
-    tree, lengths = Tree(), list[int]()
-
-    def add(trace: Trace) -> int:
-        if on_tree:
-            for span in trace:
-                tree.add(span.inputs)
-            return len(tree)
-        lengths.extend(plain_lengths(trace))
-        return len(lengths) * max(lengths)
-
-    previous = None
+def plain_batches(traces: Sequence[Trace], budget: int) -> list[Batch]:
+    """Cut episodes into batches of at most `budget` tokens, padding included. An episode is never split."""
+    batches: list[Batch] = []
+    lengths: list[int] = []
     for index in sorted(range(len(traces)), key=lambda i: tuple(traces[i])):
-        trace = traces[index]
-        tokens = batches[-1][1] if on_tree and trace == previous else add(trace)
-        if batches and tokens <= max(budget, batches[-1][1]):
-            batches[-1] = batches[-1][0], tokens
-            batches[-1][0].append(index)
-        elif batches:
-            tree, lengths = Tree(), []
-            batches.append(([index], add(trace)))
-        else:
-            batches.append(([index], tokens))
-        previous = trace
+        own = plain_lengths(traces[index])
+        lengths += own
+        if not batches or len(lengths) * max(lengths) > budget:
+            batches.append(Batch([], [], 0))
+            lengths = own
+        batches[-1].indices.append(index)
+        batches[-1].traces.append(traces[index])
+        batches[-1].tokens = len(lengths) * max(lengths)
     return batches

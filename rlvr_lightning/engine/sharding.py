@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rlvr_lightning.engine.walk import decoder_layers
+from rlvr_lightning.engine.tree.walk import decoder_layers
 
 
 def shard(policy: nn.Module, mesh: Any) -> None:

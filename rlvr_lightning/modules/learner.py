@@ -5,7 +5,8 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, Literal
 
@@ -16,9 +17,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlvr_lightning.engine.blueprint import trained
-from rlvr_lightning.engine.scoring import Span, Trace, micro_batches
+from rlvr_lightning.engine.scoring import Batch, Span, Trace
 from rlvr_lightning.engine.sharding import local
-from rlvr_lightning.errors import UserError, brief, log, require
+from rlvr_lightning.engine.vision import tower_parameters
+from rlvr_lightning.errors import UserError, brief, log, memory_advice, require
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.modules.muon import MuonAndAdamW, embeddings
 from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
@@ -39,6 +41,7 @@ class Learner(ModelModule):
         optimizer_args: Its other arguments. Weight decay is 0 unless set here.
         max_grad_norm: Gradients are scaled down to this norm. Null leaves them as they are.
         micro_batch_tokens: Tokens computed in one backward pass. It sets the memory, and does not change the gradient.
+            By default 1024 on a CPU, and what a GPU can spare.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Learner(ModelModule):
         optimizer: str = "torch.optim.AdamW",
         optimizer_args: dict[str, Any] | None = None,
         max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int = 1024,
+        micro_batch_tokens: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model_name_or_path, **kwargs)
@@ -60,7 +63,7 @@ class Learner(ModelModule):
         require(warmup_steps >= 0, "--model.warmup_steps must be 0 or more.")
         require(schedule == "constant" or decay_steps > 0, f"A {schedule} schedule needs --model.decay_steps.")
         require(max_grad_norm is None or max_grad_norm > 0, "--model.max_grad_norm must be above 0, or null.")
-        require(micro_batch_tokens >= 1, "--model.micro_batch_tokens must be at least 1.")
+        require(micro_batch_tokens is None or micro_batch_tokens >= 1, "--model.micro_batch_tokens must be at least 1.")
         self.automatic_optimization = False
         self.learning_rate, self.warmup_steps, self.schedule = learning_rate, warmup_steps, schedule
         self.decay_steps, self.final_rate_share = decay_steps, final_rate_share
@@ -106,10 +109,15 @@ class Learner(ModelModule):
             problem = f"Cannot build the optimizer {self.optimizer_name}: {brief(error)}."
             raise UserError(f"{problem} Check --model.optimizer and --model.optimizer_args.") from error
 
+    def configure_model(self) -> None:
+        super().configure_model()
+        self.micro_batch_tokens = self.micro_batch_tokens or self.budget.micro_batch_tokens
+
     def configure_optimizers(self) -> Optimizer:
         return self._optimizer(list(trained(self).values()), embeddings(self.policy.network))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
         before = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("optimizer", self.optimizer_name)
         require(
             before == self.optimizer_name or not (self._trainer and self.trainer.state.fn == "fit"),
@@ -141,31 +149,53 @@ class Learner(ModelModule):
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        with self._memory_advice(phase):
+            yield
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         self.metrics[f"time/{phase}"] += time.perf_counter() - start
 
-    def cut(self, traces: Sequence[Trace]) -> list[list[int]]:
-        """This rank's share of a step's episodes, as micro-batches of indices."""
+    def _memory_advice(self, phase: str) -> AbstractContextManager[None]:
+        if phase == "optimizer":
+            advice = (
+                "Set --model.lora_rank 8, --model.optimizer bitsandbytes.optim.AdamW8bit, or --trainer.strategy fsdp."
+            )
+            return memory_advice("in the optimizer", advice)
+        if phase in ("update", "reference"):
+            lower = f"Lower --model.micro_batch_tokens (now {self.micro_batch_tokens})"
+            return memory_advice("in the update", f"{lower}, or set --model.activation_checkpointing true.")
+        return nullcontext()
+
+    def split_into_micro_batches(self, traces: Sequence[Trace], keep_open: bool = True) -> Sequence[Batch]:
+        """This rank's share of a step's episodes. Give each batch to `self.policy`, in order, within `update`."""
         own = range(len(traces))[share_of(len(traces), self.global_rank, self.trainer.world_size)]
-        batches = micro_batches([traces[index] for index in own], self.micro_batch_tokens, self.policy.on_tree)
-        self.metrics["tokens/trained"] = sum(from_all_ranks(sum(tokens for _, tokens in batches)))
-        return [[own[index] for index in indices] for indices, _ in batches]
+        # FSDP's ranks must all take the same passes in the same order, and open prefixes would set them apart.
+        keep_open = keep_open and not isinstance(self.trainer.strategy, FullySharded)
+        budget = self.micro_batch_tokens or self.budget.micro_batch_tokens
+        batches = self.policy.micro_batches([traces[index] for index in own], budget, keep_open)
+        self.metrics["tokens/trained"] = sum(from_all_ranks(sum(batch.tokens for batch in batches)))
+        return [replace(batch, indices=[own[index] for index in batch.indices]) for batch in batches]
+
+    def cut(self, traces: Sequence[Trace]) -> list[list[int]]:
+        """The same as lists of indices, for a loss that scores each micro-batch's episodes on their own."""
+        return [batch.indices for batch in self.split_into_micro_batches(traces, keep_open=False)]
 
     def update(self, batches: Sequence[Any], loss_of: Callable[[Any], Tensor], last: bool = True) -> None:
         """One optimizer step on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none."""
-        strategy, parameters = self.trainer.strategy, list(trained(self).values())
+        strategy, tower = self.trainer.strategy, tower_parameters(self.policy.network)
+        parameters = [parameter for parameter in trained(self).values() if parameter not in tower]
         sharded, total = isinstance(strategy, FullySharded), torch.zeros((), device=self.device)
         idle = max(from_all_ranks(len(batches))) - len(batches) if sharded else 0
         with (
             self.timed("update"),
             strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext(),
+            nullcontext() if sharded else self.policy.same_weights(),
         ):
             for batch in batches:
                 loss = loss_of(batch)
                 total += loss.detach()
                 self.manual_backward(loss * self.trainer.world_size if sharded else loss)  # FSDP averages over ranks
+                self.policy.finish_backward()
             for _ in range(idle):
                 self.manual_backward(self.policy([[Span((0,), (0,))]])[0].sum() * 0)  # FSDP's ranks move in step
             for parameter in parameters:

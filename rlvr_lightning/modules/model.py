@@ -1,26 +1,39 @@
 """A language model in a LightningModule: loading it, playing episodes with it, and checkpoints."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch.nn.modules.module import _IncompatibleKeys
+from transformers import PreTrainedTokenizerBase
 
 from rlvr_lightning import __version__
 from rlvr_lightning.checkpoints import FORMAT, KEY, CheckpointFiles, without_secrets
 from rlvr_lightning.datamodules import EnvironmentDataModule
-from rlvr_lightning.engine import allocator, blueprint, loading, sharding
+from rlvr_lightning.engine import allocator, blueprint, loading, sharding, vision
+from rlvr_lightning.engine.budget import Budget, budget_of
 from rlvr_lightning.engine.policy import Policy
-from rlvr_lightning.engine.walk import checkpoint_layers
+from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
+from rlvr_lightning.engine.tree.walk import checkpoint_layers
 from rlvr_lightning.environments import Environment, Episode
-from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.modules.strategy import FullySharded, failing_together, from_all_ranks, hide_from_ddp, share_of
+from rlvr_lightning.errors import UserError, brief, memory_advice, require
+from rlvr_lightning.modules.strategy import (
+    AbortOnFailure,
+    FullySharded,
+    failing_together,
+    from_all_ranks,
+    hide_from_ddp,
+    share_of,
+)
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.model_player import ModelPlayer
@@ -40,11 +53,15 @@ class ModelModule(LightningModule):
         quantization: How to store the frozen weights under an adapter.
         activation_checkpointing: Recompute activations in the backward pass: less memory, about a third more time.
         sample_batch_size: Episodes sampled at once on one device.
-        token_tree: Compute each distinct token once. False takes the plain padded path.
+        token_tree: Compute each distinct token once. False takes the plain padded path, to sample and to train.
         trust_remote_code: Run Python code that comes with the model.
+        sampler: What writes the replies: tree, plain, or the import path of a Sampler class.
+        cache_gib: The limit on the sampler's cache. By default, what the device can spare.
+        compile_decoding: Put the sampler's decode step through torch.compile, which takes a while at the start.
     """
 
     policy: Policy
+    budget: Budget
     chat: Chat
 
     def __init__(
@@ -61,6 +78,9 @@ class ModelModule(LightningModule):
         sample_batch_size: int = 512,
         token_tree: bool = True,
         trust_remote_code: bool = False,
+        sampler: str = "tree",
+        cache_gib: float | None = None,
+        compile_decoding: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -68,6 +88,9 @@ class ModelModule(LightningModule):
         require(sample_batch_size >= 1, "--model.sample_batch_size must be at least 1.")
         require(lora_rank >= 0, "--model.lora_rank must be 0 (train all weights) or more.")
         require(not quantization or lora_rank or adapter, "Quantized weights are frozen. Set --model.lora_rank too.")
+        require(cache_gib is None or 0 < cache_gib < math.inf, "--model.cache_gib must be a number above 0, or null.")
+        self.sampler_class = _sampler_class(sampler)
+        self.cache_gib, self.compile_decoding = cache_gib, compile_decoding
         self.model_name_or_path, self.trust_remote_code = str(model_name_or_path), trust_remote_code
         self.max_new_tokens, self.max_episode_tokens = max_new_tokens, max_episode_tokens
         self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
@@ -91,7 +114,7 @@ class ModelModule(LightningModule):
 
     @property
     def episode_limit(self) -> int:
-        positions = getattr(self.policy.network.config, "max_position_embeddings", None) or 2**31
+        positions = loading.context_length(self.policy.network)
         return min(self.max_episode_tokens or positions, positions)
 
     def setup(self, stage: str) -> None:
@@ -103,6 +126,10 @@ class ModelModule(LightningModule):
             "in Python, strategy='ddp' or rlvr_lightning.modules.FullySharded().",
         )
         require(
+            strategy.root_device.type != "mps",
+            "Apple's GPU is not supported. Set --trainer.accelerator cpu; in Python, Trainer(accelerator='cpu').",
+        )
+        require(
             self.trainer.precision in ("32-true", "bf16-mixed"),
             f"Precision {self.trainer.precision} would round small updates away or overflow. "
             "Set --trainer.precision to bf16-mixed or 32-true.",
@@ -110,10 +137,18 @@ class ModelModule(LightningModule):
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = CheckpointFiles()
 
+    def configure_callbacks(self) -> list[Callback]:
+        return [AbortOnFailure()] if self.trainer.world_size > 1 else []
+
     def configure_model(self) -> None:
-        if hasattr(self, "policy"):
-            return
+        if not hasattr(self, "policy"):
+            with memory_advice("while loading the model", "Set --model.lora_rank 8, and --model.quantization nf4."):
+                self._build_policy()
+
+    def _build_policy(self) -> None:
         trainer = self._trainer
+        narrow = trainer.precision == "bf16-mixed" if trainer else torch.is_autocast_enabled(self.device.type)
+        trains = bool(trainer and trainer.state.fn == "fit")
         device = trainer.strategy.root_device if trainer else self.device
         if device.type == "cpu":
             allocator.keep_freed_memory()
@@ -123,10 +158,15 @@ class ModelModule(LightningModule):
         self.policy = Policy(model).to(device)
         network = self.policy.network
         self.chat = Chat(tokenizer, network.generation_config.eos_token_id)
-        self._blueprint = blueprint.draw(self.policy, tokenizer)
-        self._origin = self.record["origin"] if self.record else loading.origin(self.model_name_or_path)
+        self.chat.set_date(from_all_ranks(self.chat.date)[0] if trainer else self.chat.date)
+        self._restore_date(self.record or {})
+        self._describe(tokenizer)
+        loading.warn_of_fused_experts(network, self.quantization)
         if self.token_tree:
-            self.policy.use_tree()
+            self.policy.use_tree(narrow, gradients=trains)
+        shards = trainer.world_size if trainer and isinstance(trainer.strategy, FullySharded) else None
+        self.budget = budget_of(network, narrow, trains, self.needs_starting_weights(), shards)
+        self.policy.sampler_class = self.sampler_class
         if self.activation_checkpointing:
             require(
                 checkpoint_layers(network),
@@ -136,6 +176,22 @@ class ModelModule(LightningModule):
             sharding.shard(self.policy, trainer.strategy.device_mesh["data_parallel"])
         elif trainer and isinstance(trainer.strategy, DDPStrategy):
             hide_from_ddp(self)
+
+    def _describe(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Note what checkpoints say of the model. A resumed run may have no access to the one that it began with."""
+        name = self.model_name_or_path
+        if self.record:
+            self._origin, self._tower_left_out = self.record["origin"], self.record.get("tower_left_out", False)
+            processor = blueprint.processor_of(self.record["blueprint"])
+        else:
+            self._origin, has_tower = loading.origin(name), loading.has_tower(name, self.trust_remote_code)
+            self._tower_left_out = has_tower and not vision.has_tower(self.policy.network.config)
+            processor = vision.processor_files(name) if has_tower else {}
+        self._blueprint = blueprint.draw(self.policy, tokenizer, processor)
+
+    def _restore_date(self, record: Mapping[str, Any]) -> None:
+        if "date" in record:
+            self.chat.set_date(date.fromisoformat(record["date"]))
 
     def _load(self, device: torch.device, narrow: bool) -> tuple[Any, Any]:
         name, trust = self.model_name_or_path, self.trust_remote_code
@@ -163,12 +219,19 @@ class ModelModule(LightningModule):
     def player(
         self, temperature: float = 0.0, max_new_tokens: int | None = None, keep: bool = True
     ) -> Iterator[ModelPlayer]:
-        """The model as a player; temperature 0 is greedy. `keep` caches across turns. All ranks must enter."""
-        with (
-            sharding.gathered(self.policy),
-            self.policy.sampler(self.chat.stop_ids, temperature, self.sample_batch_size, keep) as sampler,
-        ):
-            yield ModelPlayer(sampler, self.chat, max_new_tokens or self.max_new_tokens, self.episode_limit)
+        """The model as a player; temperature 0 is greedy. All ranks must enter.
+
+        `keep` has no effect: the cache always keeps earlier turns while it has room.
+        """
+        cache_gib = self.cache_gib or self.budget.cache_gib
+        self.policy.sampler_settings = SamplerSettings(
+            self.sample_batch_size, cache_gib, self.compile_decoding, self.budget.resident
+        )
+        advice = f"Lower --model.cache_gib (now {cache_gib:.2g}) or --model.sample_batch_size."
+        with memory_advice("while sampling", advice), sharding.gathered(self.policy), self.policy.sampler() as sampler:
+            yield ModelPlayer(
+                sampler, self.chat, max_new_tokens or self.max_new_tokens, self.episode_limit, temperature
+            )
 
     def play(
         self, environment: Environment, episodes: list[Episode], temperature: float, max_new_tokens: int | None = None
@@ -176,9 +239,10 @@ class ModelModule(LightningModule):
         """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back."""
         own = episodes[share_of(len(episodes), self.global_rank, self.trainer.world_size)]
         with failing_together():
-            with self.player(temperature, max_new_tokens, keep=environment.max_turns > 1) as player:
+            with self.player(temperature, max_new_tokens) as player:
+                before = player.sampler.computed
                 loop.unroll(environment, player, own)
-                self.tokens_computed = player.sampler.computed
+                self.tokens_computed = player.sampler.computed - before
             loop.score(environment, own)
         return [episode for share in from_all_ranks(own) for episode in share]
 
@@ -194,6 +258,10 @@ class ModelModule(LightningModule):
         blueprint.load_trained(self, state_dict)
         return _IncompatibleKeys([], [])
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if hasattr(self, "chat"):
+            self._restore_date(checkpoint.get(KEY, {}))
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for key in self.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY:
             if key in checkpoint:
@@ -207,12 +275,26 @@ class ModelModule(LightningModule):
             "trust_remote_code": bool(self.trust_remote_code),
             "blueprint": self._blueprint,
             "origin": self._origin,
+            "tower_left_out": self._tower_left_out,
+            "date": self.chat.date.isoformat(),
             "stop_ids": sorted(self.chat.stop_ids),
             "environment": type(environment).__name__,
             "example": _plain(
                 {"messages": self.chat.adapt(environment.view(environment.start(self.data.dev_tasks[0])))}
             ),
         }
+
+
+def _sampler_class(name: str) -> type[Sampler] | None:
+    """None stands for the tree's, which gives way to the plain one where the model is not on the tree."""
+    try:
+        kind = {"tree": TreeSampler, "plain": PlainSampler}.get(name) or resolve_name(name)
+        if not (isinstance(kind, type) and issubclass(kind, Sampler)):
+            raise TypeError("it is not a subclass of rlvr_lightning.engine.samplers.Sampler")
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        problem = f"Cannot use the sampler {name}: {brief(error)}."
+        raise UserError(f"{problem} Set --model.sampler to tree, plain, or a class's import path.") from error
+    return None if kind is TreeSampler else kind
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

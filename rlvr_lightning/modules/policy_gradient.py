@@ -65,7 +65,7 @@ class PolicyGradient(Learner):
         if self.reference:
             with self.timed("reference"), self.reference.swapped_in():
                 for batch in batches:
-                    batch.reference_logp = batch.rows(self.policy(batch.traces, self.temperature)[0])
+                    batch.reference_logp = batch.rows(self.policy(batch.episodes, self.temperature)[0])
         for update in range(1, self.updates_per_step + 1):
             self.update(batches, self._loss, last=update == self.updates_per_step)
         self._measure(self._draws or [groups])
@@ -133,16 +133,16 @@ class PolicyGradient(Learner):
         kept = [(e, a, w) for e, a, w in every if e.num_tokens and w and (a or self.beta or self.entropy_bonus)]
         traces = [_trace(episode) for episode, _, _ in kept]
         batches = []
-        for indices in self.cut(traces):
-            own, advantage, weight = zip(*(kept[index] for index in indices), strict=True)
+        for batch in self.split_into_micro_batches(traces):
+            own, advantage, weight = zip(*(kept[index] for index in batch.indices), strict=True)
             sampled = [torch.tensor([x for turn in episode.turns for x in turn.logprobs]) for episode in own]
             mask = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in sampled], batch_first=True)
             tensors = torch.tensor(advantage)[:, None], torch.tensor(weight)[:, None], mask, pad_sequence(sampled, True)
-            batches.append(MicroBatch([traces[index] for index in indices], *(x.to(self.device) for x in tensors)))
+            batches.append(MicroBatch(batch, *(x.to(self.device) for x in tensors)))
         return batches
 
     def _loss(self, batch: MicroBatch) -> Tensor:
-        logp, entropy = map(batch.rows, self.policy(batch.traces, self.temperature, self.entropy_bonus > 0))
+        logp, entropy = map(batch.rows, self.policy(batch.episodes, self.temperature, self.entropy_bonus > 0))
         if batch.old_logp is None:
             batch.old_logp = logp.detach()
         tokens = Tokens(logp, batch.old_logp, batch.advantage, batch.mask)

@@ -33,7 +33,7 @@ class SFT(Learner):
     def training_step(self, tasks: list[Task]) -> dict[str, Any]:
         traces = [self.chat.spans(task["messages"]) for task in tasks]
         count = sum(len(span.ids) for trace in traces for span in trace)
-        self.update(self.cut(traces), lambda batch: -self.policy([traces[index] for index in batch])[0].sum() / count)
+        self.update(self.split_into_micro_batches(traces), lambda batch: -self.policy(batch)[0].sum() / count)
         return self.finish()
 
     def _fits(self, trace: Trace) -> bool:

@@ -1,11 +1,13 @@
 """Several ranks: FSDP2 with checkpoints just like those of one device, and what ranks tell each other."""
 
+import atexit
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
@@ -63,6 +65,20 @@ class FullySharded(ModelParallelStrategy):
                 if isinstance(value, Tensor) and value.shape == parameters[index].shape:
                     state[name] = like(parameters[index], value)
         optimizer.load_state_dict(saved)
+
+
+class AbortOnFailure(Callback):
+    """Under NCCL, a rank that fails alone would hang at its exit, while the others wait for it in a collective."""
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if dist.is_initialized() and dist.get_backend() == "nccl":
+            # Handlers run last first, so this comes before Lightning's, which waits in destroy_process_group.
+            atexit.register(_abort)
+
+
+def _abort() -> None:
+    if dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
 
 
 def is_rank_zero() -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlvr_lightning.engine.scoring import Trace
+from rlvr_lightning.engine.scoring import Batch
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
@@ -32,7 +32,7 @@ class Tokens:
 class MicroBatch:
     """Whole episodes for one backward pass, and what stays the same over a step's updates."""
 
-    traces: list[Trace]
+    episodes: Batch
     advantage: Tensor  # [episodes, 1]
     weight: Tensor  # [episodes, 1]
     mask: Tensor  # [episodes, tokens], like the rest

@@ -1,6 +1,7 @@
 """Between chat messages and token ids."""
 
 from collections.abc import Sequence
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -24,6 +25,7 @@ class Chat:
 
     def __init__(self, tokenizer: Any, stop_ids: int | Sequence[int] | None = None) -> None:
         self.tokenizer = tokenizer
+        self.date = date.today()
         self._render = lru_cache(2048)(self._apply_template)
         self.encode = lru_cache(2048)(lambda text: tuple(tokenizer.encode(text, add_special_tokens=False)))
         self._decode = lru_cache(2048)(lambda ids: tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -48,10 +50,17 @@ class Chat:
         others = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *others} - {None})
 
+    def set_date(self, day: date) -> None:
+        """Some templates write today's date. A run keeps its first day, or a resume would change its prompts."""
+        self.date = day
+        self._render.cache_clear()
+
     def _apply_template(self, pairs: tuple[tuple[str, str], ...], to_reply: bool = True) -> str:
         messages = [{"role": role, "content": content} for role, content in pairs]
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_reply)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=to_reply, strftime_now=self.date.strftime
+            )
         except TemplateError as error:
             roles = ", ".join(role for role, _ in pairs)
             raise UserError(f"The model's chat template refuses the roles {roles}: {brief(error)}") from error

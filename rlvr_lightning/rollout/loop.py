@@ -16,18 +16,18 @@ def play(environment: Environment, player: Player, episodes: list[Episode]) -> l
 
 
 def unroll(environment: Environment, player: Player, episodes: Sequence[Episode]) -> None:
-    """Play all episodes one turn at a time, so that the player can batch its work."""
-    live = [episode for episode in episodes if begin(environment, episode)]
+    """Play all episodes at once, so that the player can batch its work. Each goes on as soon as it has a reply."""
+    queue = [episode for episode in episodes if begin(environment, episode)]
     try:
-        while live:
-            for episode, turn in zip(live, player.reply(environment, live), strict=True):
-                if turn is not None:
-                    episode.turns.append(turn)
-                    continue
+        for episode, turn in player.serve(environment, queue):
+            if turn is None:
                 episode.out_of_room = True
                 if not episode.turns:  # scoring can then count on a reply
                     episode.turns.append(Turn(episode.messages, ""))
-            live = [e for e in live if not e.out_of_room and _hear(environment, e, e.replies)]
+                continue
+            episode.turns.append(turn)
+            if _hear(environment, episode, episode.replies):
+                queue.append(episode)
     finally:
         player.forget()
 

@@ -1,6 +1,6 @@
 """Whatever writes replies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rlvr_lightning.environments import Environment, Episode, Turn
 from rlvr_lightning.seeds import seeded
@@ -10,6 +10,16 @@ class Player:
     def reply(self, environment: Environment, episodes: Sequence[Episode]) -> Sequence[Turn | None]:
         """The next turn of each episode, in answer to `environment.view(episode.messages)`; None if out of room."""
         raise NotImplementedError
+
+    def serve(self, environment: Environment, queue: list[Episode]) -> Iterator[tuple[Episode, Turn | None]]:
+        """Take episodes from `queue` and yield each with its next turn, until none is left. The caller may add more.
+
+        By default they go through `reply` in lock step.
+        """
+        while queue:
+            episodes = queue.copy()
+            queue.clear()
+            yield from zip(episodes, self.reply(environment, episodes), strict=True)
 
     def forget(self) -> None:
         """Drop whatever was kept from turn to turn: the episodes are over."""

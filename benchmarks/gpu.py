@@ -1,0 +1,150 @@
+"""All that needs a GPU, in one run of under 8 minutes with no download: the GPU tests, then the timings.
+
+    python benchmarks/gpu.py [--output runs/gpu.jsonl]
+
+Each part runs in a process of its own under a time limit, and its result is written as soon as it is known. Models have
+random weights of the published shapes, and load through `from_pretrained`. The exit code is 1 if any part failed.
+`--rehearse` runs the same on the CPU with a tiny model, to check this script.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))  # so that it runs where the package cannot be installed
+TOTAL_SECONDS, TEST_SECONDS, CASE_SECONDS = 460, 150, 100
+GPU_TESTS = ["test_engine.py", "test_sampler.py", "test_fast_paths.py", "test_models.py"]
+QWEN, LFM2 = "Qwen2.5-0.5B", "LFM2-2.6B"
+
+
+class Timing(NamedTuple):
+    shape: str
+    tasks: int
+    reply_tokens: int
+    steps: int = 2
+    turns: int = 1
+    options: dict[str, Any] | None = None  # of the module
+    card_gib: float | None = None  # to allow only so much of the GPU's memory
+    drafts: bool = False
+
+
+# The most important come first, in case time runs out.
+TIMINGS = {
+    "short": Timing(QWEN, 8, 20, steps=5),
+    "long": Timing(QWEN, 8, 512),
+    "long-plain": Timing(QWEN, 8, 512, steps=1, options={"token_tree": False, "micro_batch_tokens": 8192}),
+    "countdown-on-16-gb": Timing(QWEN, 8, 384, steps=1, options={"beta": 0.04}, card_gib=14.5),
+    "tictactoe": Timing(LFM2, 32, 128, steps=1, turns=4, options={"lora_rank": 8}),
+    "long-compiled": Timing(QWEN, 8, 512, options={"compile_decoding": True}),
+    "long-drafts": Timing(QWEN, 8, 512, drafts=True),
+}
+
+
+def time_one(name: str, folder: str, rehearse: bool) -> dict[str, Any]:
+    import growth
+    import machine
+    import torch
+    from timing import timed_fit
+
+    from rlvr_lightning.datamodules import EnvironmentDataModule
+    from rlvr_lightning.engine.samplers import tree
+    from rlvr_lightning.modules import GRPO
+
+    case = TIMINGS[name]
+    if rehearse:
+        case = case._replace(shape="tiny", tasks=1, reply_tokens=4, card_gib=None)
+    if case.card_gib:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, case.card_gib * 2**30 / total))
+    if case.drafts:
+        tree.DRAFT_ROWS["cuda"] = 128
+    if not (model := Path(folder, case.shape)).exists():
+        growth.save_model(case.shape, str(model))
+    module = GRPO(str(model), max_new_tokens=case.reply_tokens, **case.options or {})
+    data = EnvironmentDataModule(growth.Digits(case.turns), tasks_per_step=case.tasks, dev_size=1, seed=0)
+    result = timed_fit(module, data, case.steps, machine.precision(), never_stop=True)
+    return {"median": median(result["seconds"]), "budget": module.budget._asdict(), **result, **machine.describe()}
+
+
+def run(command: list[Any], seconds: float) -> tuple[int, str]:
+    """The exit code and the output. At the limit, the command is ended with all its children."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]), "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryFile("w+") as log:
+        options = {"stdout": log, "stderr": log, "cwd": ROOT, "env": environment, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, *map(str, command)], **options)
+        try:
+            process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            print(f"Stopped after {seconds:.0f} s.", file=log, flush=True)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        code = process.wait()
+        log.seek(0)
+        return code, log.read()
+
+
+def verdicts(results: dict[str, dict[str, Any]]) -> list[str]:
+    lines = []
+    if "short" in results:
+        lines.append(f"8 x 8 x 20: {results['short']['median']:.3f} s a step (target 0.25 on an H100)")
+    if {"long", "long-plain"} <= results.keys():
+        ratio = results["long-plain"]["median"] / results["long"]["median"]
+        lines.append(f"8 x 8 x 512: {ratio:.1f}x generate with a padded update (target 5)")
+    if "long" in results:
+        lines.append(f"logprob_gap: {results['long']['logprob_gap']:.4f} (target 0.02)")
+    return lines
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu.jsonl"))
+    parser.add_argument("--parts", nargs="+", choices=["tests", *TIMINGS], default=["tests", *TIMINGS])
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    options, deadline = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
+    if options.one:
+        print("RESULT", json.dumps(time_one(*options.one, options.rehearse)))
+        return 0
+    import torch
+
+    if not (torch.cuda.is_available() or options.rehearse):
+        parser.error("there is no CUDA device. To check the script itself, add --rehearse")
+
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    results, failed = {}, False
+    with tempfile.TemporaryDirectory() as folder, options.output.open("a") as file:
+        for part in options.parts:
+            if part == "tests":
+                workers = min(12, os.cpu_count() or 1)
+                command = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers]
+                command, limit = [*command, *(ROOT / "tests" / name for name in GPU_TESTS)], TEST_SECONDS
+            else:
+                command, limit = [__file__, "--one", part, folder, *["--rehearse"] * options.rehearse], CASE_SECONDS
+            left = deadline - time.monotonic()
+            code, output = run(command, min(limit, left)) if left > 10 else (1, "There was no time left. Use --parts.")
+            row: dict[str, Any] = {"part": part, "passed": code == 0}
+            if code or part == "tests":
+                row["output"], summary = output[-20_000:], output[-3000:] if code else output.splitlines()[-1]
+            else:
+                results[part] = json.loads(output.partition("RESULT")[2].splitlines()[0])
+                row |= results[part] | {"warnings": [line for line in output.splitlines() if "cannot be" in line]}
+                summary = f"{row['median']:.3f} s, {row['peak_gib']:.1f} GiB. {' '.join(row['warnings'])}"
+            failed |= bool(code)
+            print(json.dumps(row), file=file, flush=True)
+            print(f"{part}: {'FAILED ' if code else ''}{summary}", flush=True)
+    print(*verdicts(results), sep="\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""What a device can spare for the sampler's cache and for a micro-batch.
+
+It is worked out from the device's size and not from what is free just now, so a resumed run gets the same.
+"""
+
+from typing import NamedTuple
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.samplers.weights import COPY_UP_TO
+
+GIB = 2**30
+CPU_MICRO_BATCH = 1024  # a larger one is no faster there
+GPU_MICRO_BATCH = (512, 16384)
+GPU_RESERVE = 2 * GIB  # CUDA itself, chunks of logits, and the allocator's gaps
+RESIDENT_FROM = 8 * GIB  # spare bytes
+
+
+class Budget(NamedTuple):
+    cache_gib: float
+    micro_batch_tokens: int
+    resident: bool  # whether the sampler keeps its buffers during the update
+
+
+def budget_of(model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None) -> Budget:
+    """`narrow` is bf16-mixed, `reference` a KL term, and `shards` the number of FSDP's ranks."""
+    if model.device.type != "cuda":
+        return Budget(psutil.virtual_memory().total / 4 / GIB, CPU_MICRO_BATCH, resident=False)
+    total = torch.cuda.get_device_properties(model.device).total_memory
+    return gpu_budget(
+        total * torch.cuda.get_per_process_memory_fraction(model.device), model, narrow, trains, reference, shards
+    )
+
+
+def gpu_budget(
+    total: float, model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None
+) -> Budget:
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen_bytes = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+    weights = 4 * trained + frozen_bytes
+    state = trained * (8 + 4 * reference) if trains else 0  # Adam's two moments, and the reference
+    held = (weights + state) / (shards or 1)
+    is_small = sum(weight.numel() for weight in model.parameters()) <= COPY_UP_TO
+    casts = 2 * trained if narrow else 0
+    copy = (casts or 4 * trained) + frozen_bytes if is_small else casts
+    to_sample = copy + (weights if shards else 0)
+    to_update = 4 * trained + casts if trains else 0
+
+    spare = total - GPU_RESERVE - held
+    resident = not shards and spare - to_sample - to_update >= RESIDENT_FROM
+    if resident:
+        for_cache = for_update = (spare - to_sample - to_update) / 2
+    else:
+        for_cache, for_update = spare - to_sample, spare - to_update
+    # A pool that grows holds its old tensors for a moment. An open prefix comes on top of a micro-batch.
+    tokens = int(for_update / 2 / _bytes_per_token(model, narrow)) // 256 * 256
+    least, most = GPU_MICRO_BATCH
+    return Budget(max(0.25, 0.75 * for_cache / GIB), min(max(tokens, least), most), resident)
+
+
+def _bytes_per_token(model: PreTrainedModel, narrow: bool) -> float:
+    """The activations that a backward pass needs. About 1 MB for SmolLM2-135M in bf16, as measured."""
+    config = model.config.get_text_config()
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return config.num_hidden_layers * (32 * config.hidden_size + 8 * inner) * (1 if narrow else 1.7)

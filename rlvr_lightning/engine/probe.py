@@ -1,0 +1,184 @@
+"""Compares the tree with the plain path at start-up, on the model as it was loaded and as the run will use it.
+
+A few tokens of ordinary text would not meet a cap or a far position, so those are brought about on purpose.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.head import Squash
+from rlvr_lightning.engine.loading import context_length
+from rlvr_lightning.engine.rotary import NEVER, switch_length
+from rlvr_lightning.engine.samplers import Request, SamplerSettings, TreeSampler
+from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs
+from rlvr_lightning.engine.tree import Ids, layers
+from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.branches import Branches
+from rlvr_lightning.engine.tree.passes import ALL, tree_batches
+from rlvr_lightning.engine.tree.scoring import OpenPasses, close, tree_log_probs
+from rlvr_lightning.engine.tree.walk import Unsupported, hidden_states
+from rlvr_lightning.engine.vision import tower_parameters
+from rlvr_lightning.errors import brief, is_out_of_memory, log
+
+# In fp32, and in narrower formats. Those round otherwise on the two paths, which is not what the probe is for.
+LOG_PROB_GAP = {True: 2e-3, False: 0.15}  # the largest in fp32, and otherwise the mean
+RELATIVE_GAP = {True: 0.02, False: 0.4}
+LARGE = 200.0  # a score or a logit that any cap would bite
+KEPT_OF_GRADIENT = 1024  # numbers for each tensor, so that a large model needs no room for two gradients
+
+
+def problem_with_tree(model: PreTrainedModel, narrow: bool, gradients: bool) -> str | None:
+    """Why the model cannot run on the tree, or None."""
+    try:
+        layers.prepare(model)
+        if type(model.get_output_embeddings()) is not nn.Linear:
+            raise Unsupported("its output head is not a plain linear layer")
+        is_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+        with _precision(model, narrow and not is_fp32), torch.no_grad():  # as sharp as the weights allow
+            _check_large_logits(model)
+            _check_large_scores(model, is_fp32)
+            _check_far_positions(model, is_fp32)
+            traces = _check_sampling(model, is_fp32)
+        with _precision(model, narrow):
+            if narrow and is_fp32:
+                traces = _check_sampling(model, exact=False)
+            if gradients:
+                _check_gradients(model, traces, is_fp32 and not narrow)
+    except Exception as error:  # an unknown architecture can fail in any way
+        if is_out_of_memory(error):
+            raise
+        return brief(error)
+    return None
+
+
+@contextmanager
+def _precision(model: PreTrainedModel, narrow: bool) -> Iterator[None]:
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
+        yield
+
+
+def _ids(model: PreTrainedModel) -> Ids:
+    return tuple((7 * i + 11) % model.get_output_embeddings().out_features for i in range(12))
+
+
+def _compare(what: str, ours: Tensor, plain: Tensor, limit: float) -> None:
+    gap = float((ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-20))
+    if not gap < limit:
+        raise Unsupported(f"{what} differ by {gap:.0%}")
+
+
+@torch.no_grad()
+def _check_sampling(model: PreTrainedModel, exact: bool) -> list[Trace]:
+    """Sample replies, and score them on both paths. Returns them."""
+    ids = _ids(model)
+    requests = [Request(context, 3, seed) for seed, context in enumerate([ids[:6], ids[:6], ids[:3] + ids[7:]])]
+    sampler = TreeSampler(model, SamplerSettings(cache_gib=64))  # a limit, of which it takes next to nothing
+    sampler.update_weights()
+    samples = sampler.sample(requests)
+    sampler.rest()
+    traces: list[Trace] = [[Span(r.context, tuple(s.ids))] for r, s in zip(requests, samples, strict=True)]
+    plain = plain_log_probs(model, traces, 1.0, False)[0]
+    tree = tree_log_probs(model, tree_batches(traces, ALL, switch_length(model.config))[0], 1.0, False)[0]
+    sampled = plain.new_tensor([logprob for sample in samples for logprob in sample.logprobs])
+    gaps = torch.stack([tree - plain, sampled - plain]).abs()
+    if not (gap := float(gaps.max() if exact else gaps.mean(1).max())) < LOG_PROB_GAP[exact]:
+        raise Unsupported(f"log-probabilities differ by {gap:.2g}")
+    return traces
+
+
+def _check_large_logits(model: PreTrainedModel) -> None:
+    layer = model.get_output_embeddings()
+    large = torch.linspace(-LARGE, LARGE, layer.out_features, device=model.device)
+    with layer.register_forward_hook(lambda _, inputs, output: large.expand_as(output).clone()):
+        logits = model(input_ids=torch.tensor([_ids(model)[:1]], device=model.device), use_cache=False).logits
+    _compare("large logits", Squash.of(model)(large), logits[0, 0], 1e-3)
+
+
+def _walk(model: PreTrainedModel, sequences: Sequence[Ids], kind: type[Branches] = Branches) -> Any:
+    (batch,) = tree_batches([[Span(ids, (0,))] for ids in sequences], ALL, switch_length(model.config))
+    return kind(batch.passes[0].subtree, OpenPasses(batch.passes[0], batch.owners, model.device), model.device)
+
+
+class _Measuring(Branches):
+    """Finds the first attention layer, and its largest score."""
+
+    layer: Any = None
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        if self.layer is None:
+            self.layer, self.largest = layer, float((q[:, 0].float() @ k[:, 0].float().T).abs().max()) * rule.scale
+        return super().attend(layer, q, k, v, rule)
+
+
+def _check_large_scores(model: PreTrainedModel, exact: bool) -> None:
+    """Only one layer is sharpened and compared, since the layers after it would blow rounding up."""
+    ids = _ids(model)
+    hidden_states(model, walk := _walk(model, [ids], _Measuring))
+    layer, outputs = walk.layer, []
+    if not isinstance(getattr(layer, "scaling", None), float) or not walk.largest:
+        return
+    with ExitStack() as stack:
+        stack.callback(setattr, layer, "scaling", layer.scaling)
+        stack.enter_context(layer.register_forward_hook(lambda _, inputs, output: outputs.append(output[0])))
+        layer.scaling *= max(1.0, LARGE / walk.largest)
+        hidden_states(model, _walk(model, [ids]))
+        model(input_ids=torch.tensor([ids], device=model.device), use_cache=False)
+    _compare("the results of large attention scores", outputs[0], outputs[-1], RELATIVE_GAP[exact])
+
+
+def _check_far_positions(model: PreTrainedModel, exact: bool) -> None:
+    """A node must not notice how deep the others of its pass are."""
+    if (length := context_length(model)) == NEVER:
+        return
+    ids = _ids(model)
+    near, far = (_walk(model, [ids[:-1], ids[-1:]]) for _ in range(2))
+    far.depths[-1] = length - 1
+    results = (hidden_states(model, walk)[:-1] for walk in (far, near))
+    _compare("tokens beside a long sequence", *results, 1e-3 if exact else 0.05)
+
+
+def _check_gradients(model: PreTrainedModel, traces: list[Trace], exact: bool) -> None:
+    def on_plain_path() -> None:
+        plain_log_probs(model, traces, 1.0, False)[0].sum().backward()
+
+    def on_tree() -> None:
+        for batch in tree_batches(traces, 11, switch_length(model.config)):  # two, which share a prefix
+            tree_log_probs(model, batch, 1.0, False)[0].sum().backward()
+            close(batch)
+
+    tower = tower_parameters(model)
+    trained = {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad and weight not in tower
+    }
+    plain, tree = _some_gradients(trained, on_plain_path), _some_gradients(trained, on_tree)
+    if lost := [name for name in trained if name not in plain and ".experts." not in name]:  # few experts get a token
+        log.warning(
+            f"{len(lost)} of the model's tensors get no gradient and will not be trained, such as {lost[0]}. "
+            "The model does not use them, or runs a kernel that has no backward pass."
+        )
+    if lost := [name for name in plain if name not in tree and ".experts." not in name]:
+        raise Unsupported(f"{lost[0]} gets no gradient")
+    if names := [name for name in plain if name in tree]:
+        ours, theirs = (torch.cat([found[name] for name in names]) for found in (tree, plain))
+        _compare("gradients", ours, theirs, RELATIVE_GAP[exact])
+
+
+def _some_gradients(weights: dict[str, nn.Parameter], backward: Callable[[], None]) -> dict[str, Tensor]:
+    """Evenly spaced numbers of each gradient that `backward` computes. The weights are left without any."""
+    names, found = {weight: name for name, weight in weights.items()}, dict[str, Tensor]()
+
+    def take(weight: Any) -> None:
+        some = weight.grad.flatten()[:: weight.numel() // KEPT_OF_GRADIENT | 1].float()
+        found[names[weight]] = some + found.get(names[weight], 0)
+        weight.grad = None
+
+    with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+        for weight in weights.values():
+            stack.enter_context(weight.register_post_accumulate_grad_hook(take))
+        backward()
+    return found

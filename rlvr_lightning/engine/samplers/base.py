@@ -1,0 +1,72 @@
+"""What a sampler is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.tree import Ids
+
+
+class Request(NamedTuple):
+    """The reply depends on this and the weights alone, up to rounding."""
+
+    context: Ids
+    limit: int  # of new tokens, at least 1
+    seed: int
+    temperature: float = 1.0  # 0 is greedy
+    stop_ids: Collection[int] = ()
+
+
+@dataclass
+class Sample:
+    """A reply. A greedy one has only its ids."""
+
+    ids: list[int] = field(default_factory=list)  # with the stop token, if it came to one
+    logprobs: list[float] = field(default_factory=list)  # at the request's temperature
+    entropy: float = 0.0  # summed
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    max_rows: int = 512  # replies in progress at once
+    cache_gib: float = 1.0
+    compile: bool = False  # put the decode step through Inductor
+    resident: bool = False  # whether the device has room for the sampler's buffers during the update too
+
+
+class Sampler(ABC):
+    """Writes replies for as long as a run lasts.
+
+    Before each round of sampling the run calls `update_weights`, and after it `rest`. In between, all calls are under
+    the run's autocast, and under FSDP the model has all its weights.
+    """
+
+    def __init__(self, model: PreTrainedModel, settings: SamplerSettings) -> None:
+        self.model, self.settings = model, settings
+        self.computed = 0  # tokens put through the model so far, for the log
+
+    @abstractmethod
+    def submit(self, request: Request) -> int:
+        """Queue a request, at any time. Returns a ticket that no other request has."""
+
+    @abstractmethod
+    def advance(self) -> dict[int, Sample]:
+        """Do some work, and return the replies that it finished, by ticket. There may be none yet."""
+
+    @abstractmethod
+    def update_weights(self) -> None:
+        """Take the model's weights as they are now. Nothing that was computed with the old ones may be used again."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Optionally give memory back, until the next `update_weights`."""
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        """One reply to each request, when nothing else is in progress."""
+        tickets = [self.submit(request) for request in requests]
+        finished: dict[int, Sample] = {}
+        while len(finished) < len(tickets):
+            finished |= self.advance()
+        return [finished[ticket] for ticket in tickets]

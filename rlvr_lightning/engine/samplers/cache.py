@@ -1,0 +1,173 @@
+"""One pool for all that the model remembers, under a budget in bytes.
+
+A block of the pool holds one node's keys and values, so replies can part ways at any token and nothing is copied.
+A recurrent layer's state is too large to keep at every node. It is kept where a sequence may go on.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.rotary import switch_length
+from rlvr_lightning.engine.tree import Tree
+from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.branches import Branches
+from rlvr_lightning.engine.tree.subtree import Subtree
+from rlvr_lightning.engine.tree.walk import hidden_states
+
+FIRST_BYTES = 2**26  # a pool starts at this size, and doubles up to its budget
+UNLIMITED = 2**62
+
+
+class Pool:
+    """Tensors [slots, ...], which their layers hold as `stores`. Slot 0 takes what padding reads and writes."""
+
+    def __init__(self) -> None:
+        self.members: list[tuple[Any, str]] = []
+        self.slot_bytes = 0
+        self.size = 1
+        self.capacity = UNLIMITED  # without slot 0
+
+    def add(self, layer: Any, name: str, example: Tensor) -> None:
+        vars(layer).setdefault("stores", {})[name] = example.new_zeros(1, *example.shape[1:])
+        self.members.append((layer, name))
+        self.slot_bytes += layer.stores[name].nbytes
+
+    def limit(self, budget: float) -> None:
+        if self.slot_bytes:
+            self.capacity = int(budget // self.slot_bytes) - 1
+
+    def reach(self, slot: int) -> None:
+        """Grow until there is such a slot."""
+        if slot < self.size or not self.slot_bytes:
+            return
+        assert slot <= self.capacity
+        size = min(self.capacity + 1, max(2 * self.size, slot + 1, FIRST_BYTES // self.slot_bytes))
+        for layer, name in self.members:
+            store = layer.stores[name]
+            layer.stores[name] = store.new_empty(size, *store.shape[1:])
+            layer.stores[name][: self.size] = store
+        self.size = size
+
+
+class Cache:
+    """A tree whose nodes are in the pool: node n is in slot n + 1."""
+
+    def __init__(self, model: PreTrainedModel, budget: float) -> None:
+        self.device, self.switch = model.device, switch_length(model.config)
+        survey = _Survey(model)
+        self.nodes, self.states, self.windows = survey.nodes, survey.states, survey.windows
+        self.is_recurrent = bool(self.states.members)
+        self.share = 0.5 if self.is_recurrent else 1.0  # of the budget, for each pool
+        self.nodes.limit(budget * self.share)
+        self.states.limit(budget * self.share)
+        self.clear()
+
+    def clear(self) -> None:
+        self.tree = Tree(self.switch)
+        self.state_slots: dict[int, int] = {}  # by node
+        self.lasting: set[int] = set()  # nodes whose state outlives the next position: ends of prompts and replies
+        self._free_states: list[int] = []
+        for layer, name in self.nodes.members + self.states.members:
+            layer.stores[name][0] = 0  # a NaN from earlier weights would pass through any mask
+
+    def gib_for(self, nodes: int, states: int) -> float:
+        """The least budget that holds so many."""
+        needed = max((nodes + 1) * self.nodes.slot_bytes, (states + 1) * self.states.slot_bytes) / self.share / 2**30
+        digits = 1 - math.floor(math.log10(needed))
+        return math.ceil(needed * 10**digits) / 10**digits
+
+    def has_room(self, nodes: int, states: int) -> bool:
+        return len(self.tree) + nodes <= self.nodes.capacity and len(self.state_slots) + states <= self.states.capacity
+
+    def can_resume_at(self, node: int) -> bool:
+        """Whether a cached node's children can be computed without computing it again."""
+        return not self.is_recurrent or node in self.state_slots
+
+    def keep_only(self, paths: Sequence[Sequence[int] | np.ndarray]) -> None:
+        """Free all but these paths' nodes, and the states at their ends."""
+        paths = [path for path in paths if len(path)]
+        self.tree.free_all_but(np.unique(np.concatenate(paths)).tolist() if paths else ())
+        self.lasting &= (ends := {int(path[-1]) for path in paths})
+        self._release(self.state_slots.keys() - ends)
+
+    def slots_for_position(self, nodes: list[int]) -> np.ndarray:
+        """Make room for new nodes. Returns [2, nodes]: the slots of their parents' states, and of their own."""
+        self.nodes.reach(len(self.tree.tokens))
+        if not self.is_recurrent:
+            return np.zeros((2, len(nodes)), dtype=np.int64)
+        parents = [self.tree.parents[node] for node in nodes]
+        slots = np.array([[self.state_slots[parent] for parent in parents], self.slots_for_states(nodes)])
+        self._release(set(parents).difference(self.lasting, nodes))
+        return slots
+
+    def slots_for_states(self, nodes: list[int]) -> list[int]:
+        for node in nodes:
+            if node not in self.state_slots:
+                self.state_slots[node] = self._free_states.pop() if self._free_states else len(self.state_slots) + 1
+        slots = [self.state_slots[node] for node in nodes]
+        self.states.reach(max(slots, default=0))
+        return slots
+
+    def _release(self, nodes: Iterable[int]) -> None:
+        self._free_states += [self.state_slots.pop(node) for node in sorted(nodes)]
+
+
+class CachedPast:
+    """The `Past` of one pass over prompts."""
+
+    def __init__(self, cache: Cache, subtree: Subtree) -> None:
+        def on_device(slots: list[int]) -> Tensor:
+            return torch.tensor(slots, dtype=torch.long, device=cache.device)
+
+        cache.nodes.reach(len(cache.tree.tokens))
+        self._earlier, self._nodes = on_device(subtree.earlier) + 1, on_device(subtree.nodes) + 1
+        if cache.is_recurrent:
+            self._entries = on_device([cache.state_slots[node] for node in subtree.entries])
+            self._ends = on_device(cache.slots_for_states(subtree.ends))
+            cache.lasting.update(subtree.ends)
+
+    def read(self, layer: Any, name: str) -> Tensor:
+        return layer.stores[name].index_select(0, self._earlier)
+
+    def write(self, layer: Any, name: str, values: Tensor) -> None:
+        layer.stores[name][self._nodes] = values
+
+    def read_states(self, layer: Any, name: str) -> Tensor:
+        return layer.stores[name].index_select(0, self._entries)
+
+    def write_states(self, layer: Any, name: str, states: Tensor) -> None:
+        layer.stores[name][self._ends] = states
+
+
+class _Survey(Branches):
+    """A walk over one node, which finds out what the model's layers remember. It is its own `Past`."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        tree = Tree()
+        path = tree.add([0])
+        super().__init__(Subtree(tree, path, ends=path), self, model.device)
+        self.nodes, self.states = Pool(), Pool()
+        self.windows: list[int | None] = []
+        hidden_states(model, self)
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        if rule.window not in self.windows:
+            self.windows.append(rule.window)
+        return super().attend(layer, q, k, v, rule)
+
+    def write(self, layer: nn.Module, name: str, values: Tensor) -> None:
+        self.nodes.add(layer, name, values)
+
+    def write_states(self, layer: nn.Module, name: str, states: Tensor) -> None:
+        self.states.add(layer, name, states)
+
+    def read(self, layer: nn.Module, name: str) -> Tensor:
+        raise AssertionError("A first node has no past.")
+
+    read_states = read

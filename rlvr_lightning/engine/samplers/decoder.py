@@ -1,0 +1,85 @@
+"""Runs the model for the tree's sampler: over prompts, and over one position of all rows."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.head import Squash
+from rlvr_lightning.engine.samplers.cache import Cache, CachedPast
+from rlvr_lightning.engine.samplers.runners import Runner
+from rlvr_lightning.engine.samplers.weights import SamplingModel
+from rlvr_lightning.engine.tree.branches import Branches
+from rlvr_lightning.engine.tree.rows import Rows, Tables, tables_of
+from rlvr_lightning.engine.tree.subtree import Subtree
+from rlvr_lightning.engine.tree.walk import hidden_states
+
+PREFILL_TOKENS = 2048  # in one pass
+GATHER_BYTES = 2**28  # one layer's keys, gathered for each row. Beyond this the rows go in several passes.
+
+
+class Decoder:
+    def __init__(self, source: PreTrainedModel, cache_bytes: float, runner: Runner) -> None:
+        self.weights = SamplingModel(source)
+        self.model, self.squash = self.weights.model, Squash.of(source)
+        self.cache, self.runner = Cache(self.model, cache_bytes), runner
+        widest = max((layer.stores[name].numel() for layer, name in self.cache.nodes.members), default=1)
+        self._most_gathered = GATHER_BYTES // (4 * widest)
+        self._pool_sizes = (0, 0)
+
+    def release(self) -> None:
+        """Free the buffers now. Modules refer to themselves, so the garbage collector would be late with it."""
+        for module in list(self.model.modules()):
+            vars(module).clear()
+
+    def prefill(self, paths: Sequence[list[int]], fresh: set[int]) -> tuple[Tensor, int]:
+        """Compute the `fresh` nodes of `paths`. Returns the logits after each path, and how many nodes that took."""
+        cache, pending = self.cache, dict[int, None]()
+        ends = {path[-1] for path in paths}  # computed even if they are cached, since logits are not
+        for path in sorted(paths):  # depth first, so that each pass holds whole branches
+            start = len(path) - 1
+            while start and path[start - 1] in fresh and path[start - 1] not in pending:
+                start -= 1
+            while start and path[start - 1] not in pending and not cache.can_resume_at(path[start - 1]):
+                start -= 1
+            ends.update(path[max(0, start - 1) : start])
+            pending.update(dict.fromkeys(path[start:]))
+
+        nodes, hidden = list(pending), {}
+        cuts = [*range(0, len(nodes), PREFILL_TOKENS), len(nodes)]
+        for start, stop in pairwise(cuts):
+            subtree = Subtree(cache.tree, nodes[start:stop], ends | {nodes[stop - 1]})
+            output = hidden_states(self.model, Branches(subtree, CachedPast(cache, subtree), cache.device))
+            hidden.update(zip(subtree.ends, output[[subtree.rows[node] for node in subtree.ends]], strict=True))
+        return self._logits(torch.stack([hidden[path[-1]] for path in paths])), len(nodes)
+
+    def decode(self, paths: Sequence[np.ndarray]) -> Tensor:
+        """Compute the last node of each path, and return the logits after it."""
+        states = self.cache.slots_for_position([int(path[-1]) for path in paths])
+        if (sizes := (self.cache.nodes.size, self.cache.states.size)) != self._pool_sizes:
+            self._pool_sizes = sizes
+            self.runner.start(self.model, self.step)
+        return self._logits(self._hidden(paths, states))
+
+    def step(self, tables: Tables) -> Tensor:
+        """One position: tensors in, and hidden states [rows, hidden] out, with nothing told to the host."""
+        return hidden_states(self.model, Rows(tables, self.cache.windows))
+
+    def _hidden(self, paths: Sequence[np.ndarray], states: np.ndarray) -> Tensor:
+        tables = tables_of(self.cache.tree, paths, states, self.runner.padded)
+        if tables.own.size <= self._most_gathered or len(paths) == 1:
+            return self.runner(tables)[: len(paths)]
+        half = len(paths) // 2
+        first = self._hidden(paths[:half], states[:, :half]).clone()  # a graph would write over it
+        return torch.cat([first, self._hidden(paths[half:], states[:, half:])])
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.squash(self.model.get_output_embeddings()(hidden))
+
+
+def states_for(tokens: int) -> int:
+    """The most recurrent states that a prompt leaves: at its end, where it forks, and between passes."""
+    return 3 + tokens // PREFILL_TOKENS

@@ -1,0 +1,74 @@
+"""How a token is drawn. Each reply has its own stream of uniform numbers, so nothing else can change its tokens."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlvr_lightning.engine.head import rows_at_once, tempered
+from rlvr_lightning.engine.samplers.base import Request, Sample
+from rlvr_lightning.engine.tree import Ids
+
+
+class Reply:
+    """A reply in progress."""
+
+    def __init__(self, ticket: int, request: Request) -> None:
+        self.ticket, self.request, self.sample = ticket, request, Sample()
+        self._rng = random.Random(request.seed)
+
+    @property
+    def context(self) -> Ids:
+        """What the next token follows."""
+        return self.request.context + tuple(self.sample.ids)
+
+    @property
+    def room(self) -> int:
+        return self.request.limit - len(self.sample.ids)
+
+    @property
+    def done(self) -> bool:
+        return bool(self.sample.ids) and (self.room <= 0 or self.sample.ids[-1] in self.request.stop_ids)
+
+    def next_number(self) -> float:
+        """In (0, 1]. Each picks one token."""
+        return 1 - self._rng.random()
+
+    def append(self, token: int, logprob: float, entropy: float) -> None:
+        self.sample.ids.append(token)
+        if self.request.temperature:
+            self.sample.logprobs.append(logprob)
+            self.sample.entropy += entropy
+
+
+def draw(logits: Tensor, members: Sequence[Sequence[Reply]]) -> None:
+    """Add a token to each reply in `members[row]`, drawn from `logits[row]`."""
+    size = rows_at_once(logits.shape[1], logits.device)
+    for start in range(0, len(members), size):
+        chunk = members[start : start + size]
+        for temperature in {reply.request.temperature for row in chunk for reply in row}:
+            alike = [[reply for reply in row if reply.request.temperature == temperature] for row in chunk]
+            width = max(map(len, alike))
+            numbers = [[reply.next_number() for reply in row] + [1.0] * (width - len(row)) for row in alike]
+            drawn = pick(logits[start : start + size], torch.tensor(numbers, device=logits.device), temperature)
+            for row in zip(alike, *(each.tolist() for each in drawn), strict=True):
+                for reply, token, logprob, entropy in zip(*row, strict=False):
+                    reply.append(token, logprob, entropy)
+
+
+def pick(logits: Tensor, numbers: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Pick a token off each row's cumulative softmax for each of its `numbers`, [rows, draws].
+
+    Returns tokens, log-probabilities and entropies, all [rows, draws]. Temperature 0 is greedy, and measures nothing.
+    """
+    if temperature == 0:
+        zeros = torch.zeros_like(numbers)
+        return logits.argmax(-1, keepdim=True).expand_as(numbers), zeros, zeros
+    logp = tempered(logits, temperature)
+    chances = logp.exp()
+    cumulative = chances.cumsum(-1)
+    tokens = torch.searchsorted(cumulative, numbers * cumulative[:, -1:]).clamp(max=logits.shape[-1] - 1)
+    chosen = logp.gather(1, tokens)
+    entropy = -chances.mul_(logp.clamp_(min=-1e4)).sum(-1, keepdim=True)  # the clamp keeps 0 × -inf out
+    return tokens, chosen, entropy.expand_as(numbers)

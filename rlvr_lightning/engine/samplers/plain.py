@@ -1,0 +1,83 @@
+"""The plain sampler, which the tree's must equal."""
+
+from itertools import count
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from rlvr_lightning.engine.loading import context_length
+from rlvr_lightning.engine.rotary import switch_length
+from rlvr_lightning.engine.samplers import draws
+from rlvr_lightning.engine.samplers.base import Request, Sample, Sampler, SamplerSettings
+from rlvr_lightning.engine.samplers.draws import Reply
+from rlvr_lightning.engine.tree.attention import without_cudnn
+
+MAX_ROWS = 64  # every row has a whole cache of its own
+PADDING = 0  # what a row is fed once its reply is over
+
+
+class PlainSampler(Sampler):
+    """Left-padded batches through the model's own `generate`, so that any architecture works."""
+
+    def __init__(self, model: PreTrainedModel, settings: SamplerSettings) -> None:
+        super().__init__(model, settings)
+        self._waiting: list[Reply] = []
+        self._tickets = count()
+        self._switch = switch_length(model.config)
+
+    def submit(self, request: Request) -> int:
+        self._waiting.append(Reply(next(self._tickets), request))
+        return self._waiting[-1].ticket
+
+    def update_weights(self) -> None:
+        """It reads the model's own."""
+
+    def advance(self) -> dict[int, Sample]:
+        if not self._waiting:
+            return {}
+        # The longest row of a batch would choose LongRoPE's angles for all.
+        is_long = len(self._waiting[0].context) > self._switch
+        batch = [reply for reply in self._waiting if (len(reply.context) > self._switch) == is_long]
+        batch = batch[: min(self.settings.max_rows, MAX_ROWS)]
+        longest = context_length(self.model) if is_long else min(context_length(self.model), self._switch + 1)
+        while len(batch) > 1 and _width(batch) + max(reply.room for reply in batch) > longest:
+            batch = batch[: len(batch) // 2]  # or finished rows would run off the end
+        limit = max(reply.room for reply in batch)
+        self._generate(batch, limit if is_long else min(limit, self._switch + 1 - _width(batch)))
+        self._waiting = [reply for reply in self._waiting if not reply.done]
+        return {reply.ticket: reply.sample for reply in batch if reply.done}
+
+    @torch.no_grad()
+    def _generate(self, batch: list[Reply], limit: int) -> None:
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            draws.draw(logits, [[] if reply.done else [reply] for reply in batch])
+            chosen = [[PADDING if reply.done else reply.sample.ids[-1]] for reply in batch]
+            return torch.full_like(logits, -torch.inf).scatter_(1, ids.new_tensor(chosen), 0.0)
+
+        def is_over(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+            return torch.tensor([reply.done for reply in batch], device=ids.device)
+
+        width = _width(batch)
+        padded = [(-1,) * (width - len(reply.context)) + reply.context for reply in batch]
+        ids = torch.tensor(padded, device=self.model.device)
+        own = self.model.generation_config
+        try:
+            # Otherwise the model's own top-k and penalties fill in whatever we leave unset.
+            self.model.generation_config = GenerationConfig(pad_token_id=PADDING, use_cache=True)
+            with without_cudnn():
+                output = self.model.generate(
+                    ids.clamp(min=0),
+                    attention_mask=(ids >= 0).long(),
+                    max_new_tokens=limit,
+                    logits_processor=[choose],
+                    stopping_criteria=[is_over],
+                    synced_gpus=False,
+                )
+        finally:
+            self.model.generation_config = own
+        self.computed += output[:, :-1].numel()
+
+
+def _width(batch: list[Reply]) -> int:
+    return max(len(reply.context) for reply in batch)

@@ -1,0 +1,194 @@
+"""Sampling on the token tree: replies that agree so far share one row, and draw independently from it."""
+
+from collections import defaultdict, deque
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.samplers import draws
+from rlvr_lightning.engine.samplers.base import Request, Sample, Sampler, SamplerSettings
+from rlvr_lightning.engine.samplers.decoder import Decoder, states_for
+from rlvr_lightning.engine.samplers.drafts import Drafts
+from rlvr_lightning.engine.samplers.draws import Reply
+from rlvr_lightning.engine.samplers.runners import runner_for
+from rlvr_lightning.engine.samplers.weights import signature
+from rlvr_lightning.engine.tree import Ids
+from rlvr_lightning.errors import UserError
+
+HEADROOM = 16  # positions that a full cache makes room for at once, so that it does not fill again at the next
+# Drafts fill a position up to this many rows, which cost little more than reading the weights. See docs/performance.md.
+DRAFT_ROWS = {"cpu": 8}
+JOIN_EVERY = {"cuda": 8}  # positions. A pass over prompts is not a graph, and costs as much as several of them.
+
+
+class Row(NamedTuple):
+    """Replies whose latest `token` follows the cached `path`, and is the next to be computed."""
+
+    path: np.ndarray
+    token: int
+    replies: list[Reply]
+
+
+class TreeSampler(Sampler):
+    """Requests join at any position. When the cache is full, the newest replies wait and are computed again later."""
+
+    def __init__(self, model: PreTrainedModel, settings: SamplerSettings) -> None:
+        super().__init__(model, settings)
+        self.draft_rows = DRAFT_ROWS.get(model.device.type, 0)
+        self.join_every = JOIN_EVERY.get(model.device.type, 1)
+        self.runner = runner_for(model.device, settings.compile)
+        self.waiting: deque[Reply] = deque()
+        self.rows: list[Row] = []
+        self.positions = 0  # decoded so far
+        self._decoder: Decoder | None = None
+        self._finished: dict[int, Sample] = {}
+        self._tickets = count()
+
+    @property
+    def decoder(self) -> Decoder:
+        assert self._decoder, "Call update_weights first."
+        return self._decoder
+
+    def submit(self, request: Request) -> int:
+        cache, tokens = self.decoder.cache, len(request.context) + request.limit
+        if tokens > cache.nodes.capacity or states_for(tokens) + 2 > cache.states.capacity:
+            raise UserError(
+                f"A prompt of {len(request.context)} tokens with a reply of up to {request.limit} does not fit the "
+                f"sampler's cache. Raise --model.cache_gib to {cache.gib_for(tokens, states_for(tokens) + 2):g} or more."
+            )
+        self.waiting.append(Reply(next(self._tickets), request))
+        return self.waiting[-1].ticket
+
+    @torch.inference_mode()
+    def advance(self) -> dict[int, Sample]:
+        if self.waiting and (not self.rows or self._next_join <= self.positions):
+            self._join()
+        if self.rows:
+            self._decode()
+        finished, self._finished = self._finished, {}
+        return finished
+
+    @torch.inference_mode()
+    def update_weights(self) -> None:
+        while self.rows:  # they go on under the new weights
+            self._pause_newest()
+        if self._decoder and self._decoder.weights.signature == signature(self.model):
+            self._decoder.weights.refresh()
+            self._decoder.cache.clear()
+        else:
+            self._let_go()
+            self._decoder = Decoder(self.model, self.settings.cache_gib * 2**30, self.runner)
+        self._drafts, self._next_join = Drafts(), 0
+
+    def rest(self) -> None:
+        if not self.settings.resident:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self.runner.stop()
+        if self._decoder:
+            self._decoder.release()
+        self._decoder = None
+
+    def _join(self) -> None:
+        """Take in as many waiting requests as there is room for, compute their prompts, and draw a token for each."""
+        cache = self.decoder.cache
+        live = sum(len(row.replies) for row in self.rows)
+        most = min(self.settings.max_rows, cache.states.capacity // 2)  # a position reads one state and writes one
+        paths: dict[Ids, list[int]] = {}
+        members: dict[int, list[Reply]] = defaultdict(list)
+        fresh: set[int] = set()
+        states = 0
+        while self.waiting and live < most:
+            context = self.waiting[0].context
+            if context not in paths:
+                known = cache.tree.find(context)
+                states += states_for(len(context))
+                wanted = len(context) - len(known) + HEADROOM * (live + 1)
+                if not paths and not cache.has_room(wanted, states):
+                    self._free_all_but_rows_and(known)
+                    wanted = len(context) - len(known := cache.tree.find(context)) + HEADROOM * (live + 1)
+                if live and not cache.has_room(wanted, states):
+                    break
+                paths[context] = cache.tree.add(context)
+                fresh.update(paths[context][len(known) :])
+            members[paths[context][-1]].append(self.waiting.popleft())
+            live += 1
+        if paths:
+            logits, computed = self.decoder.prefill(list(paths.values()), fresh)
+            self.computed += computed
+            self._draw(logits, {path[-1]: np.array(path) for path in paths.values()}, members)
+            self._next_join = self.positions + self.join_every
+
+    def _free_all_but_rows_and(self, known: list[int]) -> None:
+        cache = self.decoder.cache
+        while known and not cache.can_resume_at(known[-1]):
+            known = known[:-1]
+        cache.keep_only([known, *(row.path for row in self.rows)])
+
+    def _decode(self) -> None:
+        """Compute each row's token and any drafts after it, and draw the next."""
+        self._make_room()
+        tree, rows, self.rows = self.decoder.cache.tree, self.rows, []
+        drafts = [self._draft(row, len(rows)) for row in rows]
+        paths: dict[int, np.ndarray] = {}
+        members: dict[int, list[Reply]] = defaultdict(list)
+        for row, draft in zip(rows, drafts, strict=True):
+            path = row.path
+            for token in row.token, *draft:
+                node = tree.child(int(path[-1]), token)
+                path = paths[node] = np.concatenate([path, [node]])
+            members[int(path[len(row.path)])] += row.replies
+        self.computed += len(paths)
+        self.positions += 1
+        self._draw(self.decoder.decode(list(paths.values())), paths, members)
+
+    def _draft(self, row: Row, rows: int) -> list[int]:
+        cache = self.decoder.cache
+        most = min(self.draft_rows // rows - 1, row.replies[0].room - 1)
+        if len(row.path) < cache.switch:
+            most = min(most, cache.switch - len(row.path) - 1)
+        # A recurrent layer would need a row's new state for the draft in the same pass.
+        if most < 1 or cache.is_recurrent or not cache.has_room(self.draft_rows, 0):
+            return []
+        return self._drafts.guess(row.replies[0], most)
+
+    def _draw(self, logits: Tensor, paths: dict[int, np.ndarray], members: dict[int, list[Reply]]) -> None:
+        """`logits` follow the nodes that `paths` end in. Draw for each node's members, and sort them into new rows."""
+        cache, places = self.decoder.cache, {node: place for place, node in enumerate(paths)}
+        while members:
+            chosen = [places[node] for node in members]
+            draws.draw(logits if chosen == list(range(len(logits))) else logits[chosen], list(members.values()))
+            forks: dict[tuple[int, int], list[Reply]] = defaultdict(list)
+            for node, replies in members.items():
+                for reply in replies:
+                    if reply.done:
+                        self._finished[reply.ticket] = reply.sample
+                        self._drafts.add(reply)
+                        cache.lasting.add(node)  # for the episode's next turn
+                    elif len(paths[node]) == cache.switch:  # see rotary.py
+                        self.waiting.appendleft(reply)
+                    else:
+                        forks[node, reply.sample.ids[-1]].append(reply)
+            members = {}
+            for (node, token), replies in forks.items():
+                if (child := cache.tree.children.get((node, token))) in places:  # a draft was right: draw again
+                    members[child] = replies
+                else:
+                    self.rows.append(Row(paths[node], token, replies))
+
+    def _make_room(self) -> None:
+        cache = self.decoder.cache
+        if cache.has_room(len(self.rows), len(self.rows)):
+            return
+        self._free_all_but_rows_and([])
+        while len(self.rows) > 1 and not cache.has_room(HEADROOM * len(self.rows), len(self.rows)):
+            self._pause_newest()
+            self._free_all_but_rows_and([])
+
+    def _pause_newest(self) -> None:
+        self.waiting.extendleft(reversed(self.rows.pop().replies))

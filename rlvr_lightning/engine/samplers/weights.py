@@ -1,0 +1,139 @@
+"""The model as the sampler runs it. A small model decodes at the pace of its calls, not of its arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+
+from rlvr_lightning.engine.linear import ADAPTER, compute_dtype, is_plain_lora, onednn_takes
+from rlvr_lightning.engine.tree import layers
+
+SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3")]  # each reads one input
+COPY_UP_TO = 2**30  # weights in the model: joining and packing layers makes a copy of them
+
+
+class SamplingModel:
+    """A second tree of modules over the model's own tensors, in which linear layers are replaced.
+
+    Their weights are cast once, as autocast does not without gradients. A small model's are also joined and packed.
+    """
+
+    def __init__(self, source: PreTrainedModel) -> None:
+        self.signature = signature(source)
+        self._is_small = sum(weight.numel() for weight in source.parameters()) <= COPY_UP_TO
+        self._products: list[Product] = []
+        self.model: Any = self._copy(source)
+        layers.prepare(self.model)
+
+    def refresh(self) -> None:
+        """Take the source's weights again, in place: a CUDA graph holds on to their addresses."""
+        for product in self._products:
+            product.load()
+
+    def _copy(self, module: nn.Module) -> nn.Module:
+        copy = object.__new__(type(module))
+        vars(copy).update(vars(module))
+        vars(copy).pop("forward", None)  # it is bound to the source
+        children: dict[str, Any] = dict(module._modules)
+        replaced = {}
+        for names in self._groups(children):
+            self._products.append(Product([children[name] for name in names], self._is_small))
+            replaced |= {name: Part(self._products[-1], index) for index, name in enumerate(names)}
+        copies = {n: m if m is None else self._copy(m) for n, m in children.items() if n not in replaced}
+        vars(copy)["_modules"] = {name: (replaced | copies)[name] for name in children}
+        return copy
+
+    def _groups(self, children: dict[str, Any]) -> list[tuple[str, ...]]:
+        """The names of the plain linear layers, with or without an adapter. Siblings come together."""
+        bases = {n: m.base_layer if self._is_small and is_plain_lora(m) else m for n, m in children.items()}
+        plain = {n: m for n, m in bases.items() if type(m) is nn.Linear and n != ADAPTER}  # not an adapter's halves
+        joined = [
+            names
+            for names in SIBLINGS
+            if self._is_small and plain.keys() >= set(names) and len({plain[name].in_features for name in names}) == 1
+        ]
+        return [*joined, *((name,) for name in plain if not any(name in names for names in joined))]
+
+
+def signature(model: PreTrainedModel) -> list[Any]:
+    """While this stays the same, `refresh` is enough."""
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    adapters = [is_plain_lora(layer) for layer in model.modules() if hasattr(layer, "lora_A")]
+    return [compute_dtype(next(model.parameters())), addresses, adapters]
+
+
+class Product:
+    """Layers that read one input, and their adapters' first halves, as one matrix product.
+
+    Adapters are not folded into the weights: bf16 would round a young one away, and the update would still see it.
+    """
+
+    def __init__(self, sources: list[Any], may_pack: bool) -> None:
+        self.sources, self.may_pack = sources, may_pack
+        self.sizes = [source.out_features for source in sources]
+        self.dtype = compute_dtype(getattr(sources[0], "base_layer", sources[0]).weight)
+        self.weight, self.bias, self.up = self._build()
+        self.packed = self.weight.is_mkldnn
+        self.input: Tensor | None = None
+        self.outputs: tuple[Tensor, ...] = ()
+
+    def _build(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        bases = [getattr(source, "base_layer", source) for source in self.sources]
+        weights = [base.weight.detach() for base in bases]
+        biases = [base.weight.new_zeros(base.out_features) if base.bias is None else base.bias for base in bases]
+        ups = [base.weight.new_zeros(0, base.out_features) for base in bases]
+        for index, source in enumerate(self.sources):
+            if source is not bases[index]:
+                weights.append(source.lora_A[ADAPTER].weight)
+                biases.append(weights[-1].new_zeros(len(weights[-1])))
+                ups[index] = source.lora_B[ADAPTER].weight.T * source.scaling[ADAPTER]
+        weight = torch.cat([each.to(self.dtype) for each in weights]) if len(weights) > 1 else weights[0].to(self.dtype)
+        if self.may_pack and onednn_takes(weight):
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        bias = torch.cat(biases).to(self.dtype) if any(base.bias is not None for base in bases) else None
+        up = torch.block_diag(*(each.to(self.dtype) for each in ups)) if len(weights) > len(bases) else None
+        return weight, bias, up
+
+    def load(self) -> None:
+        if self.packed:  # only a CPU packs, and it has no graphs
+            self.weight, self.bias, self.up = self._build()
+            return
+        for held, new in zip((self.weight, self.bias, self.up), self._build(), strict=True):
+            if held is not None and new is not None and held.data_ptr() != new.data_ptr():
+                held.copy_(new)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.packed:
+            y = torch.ops.mkldnn._linear_pointwise.default(x.to(self.dtype), self.weight, self.bias, "none", [], "")
+        else:
+            y = linear(x.to(self.dtype), self.weight, self.bias)
+        if self.up is None:
+            return y
+        main, low = y.view(-1, y.shape[-1]).split_with_sizes(self.up.shape[::-1], 1)
+        return torch.addmm(main, low, self.up).view(*x.shape[:-1], -1)
+
+
+class Part(nn.Module):
+    """Stands in for one layer of a product. The first of them to be called computes all."""
+
+    def __init__(self, product: Product, index: int) -> None:
+        super().__init__()
+        self.product, self.index = product, index
+
+    @property
+    def weight(self) -> Tensor:
+        """Some models ask a layer for its type or its weights."""
+        return self.product.sources[self.index].weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = self.product
+        if len(product.sizes) == 1:
+            return product(x)
+        if x is not product.input:
+            product.input, product.outputs = x, product(x).split_with_sizes(product.sizes, -1)
+        output = product.outputs[self.index]
+        if self.index == len(product.sizes) - 1:  # or every layer would hold on to its activations
+            product.input, product.outputs = None, ()
+        return output

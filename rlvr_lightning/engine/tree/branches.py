@@ -1,0 +1,75 @@
+"""The walk over many known tokens at once: prompts before sampling, and whole episodes in the update."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.blocks import Block, attend_in_blocks, blocks_of
+from rlvr_lightning.engine.tree.subtree import Subtree
+from rlvr_lightning.engine.tree.walk import Recurrence
+
+
+class Past(Protocol):
+    """Where a pass finds what earlier passes computed, and leaves what later ones need. Nodes come first in all."""
+
+    def read(self, layer: nn.Module, name: str) -> Tensor:
+        """The values at `subtree.earlier`."""
+
+    def write(self, layer: nn.Module, name: str, values: Tensor) -> None:
+        """The values at `subtree.nodes`."""
+
+    def read_states(self, layer: nn.Module, name: str) -> Tensor:
+        """The states at `subtree.entries`."""
+
+    def write_states(self, layer: nn.Module, name: str, states: Tensor) -> None:
+        """The states at `subtree.ends`."""
+
+
+class Branches:
+    """A `Walk` over the nodes of a subtree."""
+
+    def __init__(self, subtree: Subtree, past: Past, device: torch.device) -> None:
+        self.subtree, self.past, self.device = subtree, past, device
+        self.tokens = torch.tensor(subtree.tokens, device=device)
+        self.depths = torch.tensor(subtree.depths[len(subtree.earlier) :], device=device)
+        self.long = torch.tensor(subtree.long, device=device)
+        self._ends = self.tokens.new_tensor([subtree.rows[node] for node in subtree.ends])
+        self._blocks: dict[int | None, list[Block]] = {}  # by window
+        self._lineages: dict[int, Tensor] = {}  # by taps
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        if rule.window not in self._blocks:
+            self._blocks[rule.window] = blocks_of(self.subtree, rule.window, self.device)
+        k, v = self._after_earlier(layer, "k", k), self._after_earlier(layer, "v", v)
+        return attend_in_blocks(q, k, v, rule, self._blocks[rule.window])
+
+    def _after_earlier(self, layer: nn.Module, name: str, values: Tensor) -> Tensor:
+        self.past.write(layer, name, values)
+        return torch.cat([self.past.read(layer, name), values]) if self.subtree.earlier else values.contiguous()
+
+    def recall(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
+        if taps not in self._lineages:
+            self._lineages[taps] = torch.as_tensor(self.subtree.lineage(taps).flatten(), device=self.device)
+        before = [self.past.read_states(layer, "recent").flatten(0, 1)] if self.subtree.entries else []
+        table = torch.cat([torch.zeros_like(x[:1]), *before, x])
+        found = table.index_select(0, self._lineages[taps]).view(len(x), taps, -1)
+        if self.subtree.ends:
+            self.past.write_states(layer, "recent", found.index_select(0, self._ends)[:, 1:])
+        return found
+
+    def scan(self, layer: nn.Module, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        subtree, runs = self.subtree, self.subtree.runs()
+        states: dict[int, Tensor] = {}  # by node, with a batch of one
+        if subtree.entries:
+            states.update(zip(subtree.entries, self.past.read_states(layer, "state").split(1), strict=True))
+        lengths = [run.stop - run.start for run in runs]
+        outputs = []
+        for run, *parts in zip(runs, *(x[None].split(lengths, 1) for x in inputs), strict=True):
+            output, state = recurrence(parts, states.get(subtree.parents[run.start]))
+            states[subtree.nodes[run.stop - 1]] = state
+            outputs.append(output[0])
+        if subtree.ends:
+            self.past.write_states(layer, "state", torch.cat([states[node] for node in subtree.ends]))
+        return torch.cat(outputs)

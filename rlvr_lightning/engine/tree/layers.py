@@ -1,0 +1,128 @@
+"""What each kind of layer that looks at other tokens does on a walk. A new family of models is added here."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu, softplus
+from transformers import AttentionInterface, PreTrainedModel
+
+from rlvr_lightning.engine import linear
+from rlvr_lightning.engine.rotary import NEVER, switch_length
+from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.walk import ATTENTION, Unsupported, Walk, Walker, text_decoder
+
+LAYER_TYPES = {"full_attention", "sliding_attention", "conv", "linear_attention"}
+
+
+def prepare(model: PreTrainedModel) -> None:
+    """Make `model` walkable, or raise Unsupported."""
+    decoder, walker = text_decoder(model), Walker()
+    config = decoder.config
+    if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+        raise Unsupported(f"it has {', '.join(sorted(unknown))} layers")
+    if getattr(config, "window_size", None) or getattr(config, "attention_chunk_size", None):
+        raise Unsupported("it has local attention of its own kind")
+    for layer in decoder.modules():
+        vars(layer)["walker"] = walker
+        if on_walk := _replacement(layer):
+            layer.forward = partial(_forward, layer, on_walk)
+
+
+def _replacement(layer: Any) -> Callable[..., Any] | None:
+    name = type(layer).__name__
+    if name.endswith("RotaryEmbedding") and hasattr(layer, "config") and switch_length(layer.config) < NEVER:
+        return _long_rope
+    if linear.is_plain_lora(layer):
+        return _lora
+    return REPLACEMENTS.get(name)
+
+
+def _forward(layer: Any, on_walk: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if layer.walker.walk is None:
+        return type(layer).forward(layer, *args, **kwargs)
+    return on_walk(layer, layer.walker.walk, args[0] if args else kwargs["hidden_states"])
+
+
+def _attention(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, scaling: float | None = None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    # A short probe would not notice these.
+    if attention_mask is not None or kwargs.get("position_bias") is not None:
+        raise Unsupported("its attention has a mask or bias of its own")
+    config = getattr(layer, "config", None)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if slides and getattr(config, "sliding_window", None) and "sliding_window" not in kwargs:
+        raise Unsupported("its sliding window is known only to its mask")
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = Rule(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("s_aux"))
+    # A CPU is faster in fp32 here: its bf16 kernels are compiled for each shape, and a tree's shapes keep changing.
+    dtype = torch.float32 if v.is_cpu else v.dtype
+    with torch.autocast(v.device.type, enabled=False):
+        output = layer.walker.walk.attend(layer, *(x[0].transpose(0, 1).to(dtype) for x in (q, k, v)), rule)
+    return output.to(v.dtype)[None], None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+
+
+def _convolve(layer: nn.Module, conv: Any, walk: Walk, x: Tensor) -> Tensor:
+    """A causal convolution of each channel of x [n, c], over a node's ancestors."""
+    kernel = conv.weight[:, 0].T  # [taps, c]
+    mixed = (walk.recall(layer, x, len(kernel)) * kernel).sum(1)
+    return mixed if conv.bias is None else mixed + conv.bias
+
+
+def _short_conv(layer: Any, walk: Walk, hidden: Tensor) -> Tensor:
+    """LFM2's gated convolution."""
+    gate_in, gate_out, x = layer.in_proj(hidden)[0].chunk(3, dim=-1)
+    return layer.out_proj((gate_out * _convolve(layer, layer.conv, walk, gate_in * x))[None])
+
+
+def _gated_delta_net(layer: Any, walk: Walk, hidden: Tensor) -> Tensor:
+    """Qwen3.5's linear attention: a convolution, then a recurrence whose state forks with the tree."""
+    if layer.activation != "silu":
+        raise Unsupported(f"its linear attention uses {layer.activation}")
+    projected, count = layer.in_proj_qkv(hidden)[0], hidden.shape[1]
+    mixed = silu(_convolve(layer, layer.conv1d, walk, projected)).to(projected.dtype)
+    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+    repeats = layer.num_v_heads // layer.num_k_heads
+    q, k = (x.reshape(count, -1, layer.head_k_dim).repeat_interleave(repeats, 1) for x in (q, k))
+    v = v.reshape(count, -1, layer.head_v_dim)
+    log_decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden)[0].float() + layer.dt_bias)
+    strength = layer.in_proj_b(hidden)[0].sigmoid()
+    with torch.autocast(hidden.device.type, enabled=False):
+        output = walk.scan(layer, partial(_delta_rule, layer), [q, k, v, log_decay, strength])
+    gate = layer.in_proj_z(hidden).reshape(-1, layer.head_v_dim)
+    return layer.out_proj(layer.norm(output.reshape(-1, layer.head_v_dim), gate).view(1, count, -1))
+
+
+def _delta_rule(layer: Any, inputs: list[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    q, k, v, log_decay, strength = inputs
+    family = sys.modules[type(layer).__module__]
+    rule = family.torch_recurrent_gated_delta_rule if q.shape[1] == 1 else family.torch_chunk_gated_delta_rule
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    return rule(q, k, v, g=log_decay, beta=strength, initial_state=state, **options)
+
+
+def _long_rope(layer: Any, walk: Walk, x: Tensor) -> tuple[Tensor, ...]:
+    """The model's own layer picks its angles by the furthest position that it is given, so ask it for both kinds."""
+    switch, positions = switch_length(layer.config), walk.depths[None]
+    short = type(layer).forward(layer, x, positions.clamp(max=switch - 1))
+    long = type(layer).forward(layer, x, nn.functional.pad(positions, (0, 1), value=switch))
+    return tuple(torch.where(walk.long[:, None], far[:, :-1], near) for near, far in zip(short, long, strict=True))
+
+
+def _lora(layer: Any, walk: Walk, x: Tensor) -> Tensor:
+    return linear.lora(layer, x) if linear.is_plain_lora(layer) else type(layer).forward(layer, x)
+
+
+REPLACEMENTS = {
+    "Lfm2ShortConv": _short_conv,
+    "Lfm2MoeShortConv": _short_conv,
+    "Qwen3_5GatedDeltaNet": _gated_delta_net,
+    "Qwen3_5MoeGatedDeltaNet": _gated_delta_net,
+}

@@ -1,0 +1,71 @@
+"""The token tree: sequences that begin alike share nodes."""
+
+from collections.abc import Iterable, Sequence
+
+from rlvr_lightning.engine.rotary import NEVER
+
+Ids = tuple[int, ...]
+ROOT, LONG_ROOT = -1, -2
+
+
+class Tree:
+    """A node is a number, which indexes the lists below.
+
+    A sequence of more than `switch` tokens hangs from a root of its own: see `rotary.py`.
+    """
+
+    def __init__(self, switch: int = NEVER) -> None:
+        self.switch = switch
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.depths: list[int] = []
+        self.long: list[bool] = []  # whether the node is under LONG_ROOT
+        self.children: dict[tuple[int, int], int] = {}  # by (parent, token)
+        self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.children)
+
+    def child(self, parent: int, token: int) -> int:
+        """The node for `token` under `parent`, added if it is new."""
+        if (node := self.children.get((parent, token))) is not None:
+            return node
+        node = self._free.pop() if self._free else len(self.tokens)
+        place = slice(node, node + 1)  # assigning to it appends a new number, and overwrites a freed one
+        self.tokens[place] = [token]
+        self.parents[place] = [parent]
+        self.depths[place] = [self.depths[parent] + 1 if parent >= 0 else 0]
+        self.long[place] = [self.long[parent] if parent >= 0 else parent == LONG_ROOT]
+        self.children[parent, token] = node
+        return node
+
+    def find(self, ids: Sequence[int]) -> list[int]:
+        """The nodes of the longest beginning of `ids` that is in the tree."""
+        path: list[int] = []
+        node = self._root(ids)
+        for token in ids:
+            if (node := self.children.get((node, token), ROOT)) == ROOT:
+                break
+            path.append(node)
+        return path
+
+    def add(self, ids: Sequence[int]) -> list[int]:
+        """Add a sequence, and return its nodes."""
+        path = self.find(ids)
+        for token in ids[len(path) :]:
+            path.append(self.child(path[-1] if path else self._root(ids), token))
+        return path
+
+    def unlink_all_but(self, kept: Iterable[int]) -> list[int]:
+        """Later sequences will not find the other nodes, which are returned. `kept` must include its ancestors."""
+        unlinked = sorted(set(self.children.values()).difference(kept), reverse=True)
+        for node in unlinked:
+            del self.children[self.parents[node], self.tokens[node]]
+        return unlinked
+
+    def free_all_but(self, kept: Iterable[int]) -> None:
+        """Unlink the other nodes, and use their numbers again."""
+        self._free += self.unlink_all_but(kept)
+
+    def _root(self, ids: Sequence[int]) -> int:
+        return LONG_ROOT if len(ids) > self.switch else ROOT

@@ -1,0 +1,113 @@
+"""The walk that decodes: one new node to a row, with all its ancestors in the cache.
+
+A row's context has two parts. Nodes that many rows share are read once for all of them, and the rest once for each.
+On the device the walk is tensor operations alone, so a compiler or a CUDA graph can take it whole.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlvr_lightning.engine.tree.attention import Rule, mask_of, merge, partial_attention
+from rlvr_lightning.engine.tree.nodes import Tree
+from rlvr_lightning.engine.tree.walk import Recurrence
+
+# Every row multiplies with every shared key. That beats a gather for each row if one row in this many sees the key.
+SHARED_FROM = 8
+
+
+class Tables(NamedTuple):
+    """All that a position needs. A node's slot in the cache is its number plus one, so zeros are harmless padding."""
+
+    rows: Any  # [6, rows]: token, depth, whether it is long, slot, the parent's state slot, its own state slot
+    shared: Any  # [shared]: slots
+    shared_ages: Any  # [rows, shared]: 1 for the row's node, 2 for its parent and so on; 0 for no ancestor
+    own: Any  # [rows, own]: slots
+    own_ages: Any  # [rows, own]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return *self.shared_ages.shape, self.own.shape[1]
+
+    @classmethod
+    def zeros(cls, rows: int, shared: int, own: int) -> "Tables":
+        shapes = (6, rows), (shared,), (rows, shared), (rows, own), (rows, own)
+        types = np.int64, np.int32, np.int32, np.int32, np.int32
+        return cls(*map(np.zeros, shapes, types))
+
+    def to(self, device: torch.device) -> "Tables":
+        return Tables(*(torch.as_tensor(table, device=device) for table in self))
+
+
+def tables_of(tree: Tree, paths: Sequence[np.ndarray], states: np.ndarray, padded: Callable[[int], int]) -> Tables:
+    """Each path ends in a row's node. `states` is [2, rows]: where a row's state comes from, and where it goes."""
+    count, lengths = len(paths), np.array([len(path) for path in paths])
+    slots = np.full((count, lengths.max() + 1), -1)
+    for row, path in enumerate(paths):
+        slots[row, : len(path)] = path
+    slots += 1
+    is_shared = np.bincount(slots.ravel()) >= max(2, count / SHARED_FROM)
+    is_shared[0] = False
+    shared = np.flatnonzero(is_shared)
+    rows, depths = np.nonzero(is_shared[slots])
+    starts = np.bincount(rows, minlength=count)  # the shared nodes are a beginning of each path
+    width = int((lengths - starts).max())
+
+    tables = Tables.zeros(padded(count), padded(len(shared)), padded(width))
+    nodes = [int(path[-1]) for path in paths]
+    tables.rows[:3, :count] = [[column[node] for node in nodes] for column in (tree.tokens, tree.depths, tree.long)]
+    tables.rows[3, :count] = np.add(nodes, 1)
+    tables.rows[4:, :count] = states
+    tables.shared[: len(shared)] = shared
+    tables.shared_ages[rows, (is_shared.cumsum() - 1)[slots[rows, depths]]] = lengths[rows] - depths
+    own_depths = np.minimum(starts[:, None] + np.arange(width), lengths[:, None])
+    tables.own[:count, :width] = np.take_along_axis(slots, own_depths, 1)
+    tables.own_ages[:count, :width] = lengths[:, None] - own_depths
+    return tables
+
+
+class Rows:
+    """A `Walk` over tables that are on the device. Each layer holds its part of the cache, as `stores`."""
+
+    def __init__(self, tables: Tables, windows: Collection[int | None]) -> None:
+        self.tables = tables
+        self.tokens, self.depths, long, self.slots, self.states_from, self.states_to = tables.rows.unbind()
+        self.long = long.bool()
+        self.masks = {window: (_mask(tables.shared_ages, window), _mask(tables.own_ages, window)) for window in windows}
+
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        keys, values = layer.stores["k"], layer.stores["v"]
+        keys[self.slots] = k  # first, since a drafted row follows another row of the same position
+        values[self.slots] = v
+        shared_mask, own_mask = self.masks[rule.window]
+        count, heads, _ = q.shape
+
+        k, v = (store.index_select(0, self.tables.shared).transpose(0, 1)[None] for store in (keys, values))
+        output, total = partial_attention(q.transpose(0, 1)[None], k, v, shared_mask, rule)
+        on_shared = output[0].transpose(0, 1), total[0].T
+
+        # Each row is a batch of its own, in which the heads that share a key are that key's queries.
+        own = self.tables.own.flatten()
+        k, v = (store.index_select(0, own).unflatten(0, (count, -1)).transpose(1, 2) for store in (keys, values))
+        output, total = partial_attention(q.unflatten(1, (k.shape[1], -1)), k, v, own_mask[:, None, None], rule)
+        on_own = output.reshape(count, heads, -1), total.reshape(count, heads)
+        return merge([on_shared, on_own], rule.sinks)
+
+    def recall(self, layer: Any, x: Tensor, taps: int) -> Tensor:
+        store = layer.stores["recent"]
+        found = torch.cat([store.index_select(0, self.states_from), x[:, None]], 1)
+        store[self.states_to] = found[:, 1:]
+        return found
+
+    def scan(self, layer: Any, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        store = layer.stores["state"]
+        output, state = recurrence([x[:, None] for x in inputs], store.index_select(0, self.states_from))
+        store[self.states_to] = state
+        return output[:, 0]
+
+
+def _mask(ages: Tensor, window: int | None) -> Tensor:
+    return mask_of((ages > 0) & (ages <= window) if window else ages > 0)

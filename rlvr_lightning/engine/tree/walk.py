@@ -1,0 +1,103 @@
+"""Runs a stock Hugging Face model over tree nodes, as one flat sequence with each node's depth as its position.
+
+Few layers look at other tokens. Inside `walking` they ask a `Walk` for a node's ancestors: see `layers.py`.
+Outside it the model is unchanged.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from rlvr_lightning.engine.tree.attention import Rule
+
+ATTENTION = "rlvr_tree"
+
+Recurrence = Callable[[list[Tensor], Tensor | None], tuple[Tensor, Tensor]]
+"""(inputs, each [batch, length, ...]; the state before them, or None) -> (outputs; the state after them)."""
+
+
+class Unsupported(Exception):
+    """The model does something that the tree cannot reproduce."""
+
+
+class Walk(Protocol):
+    """One forward pass over n nodes."""
+
+    tokens: Tensor  # [n], like the next two
+    depths: Tensor
+    long: Tensor  # see rotary.py
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        """Attention over each node and its ancestors. q [n, heads, d], k and v [n, key heads, d] -> [n, heads, d]."""
+
+    def recall(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
+        """x [n, c] -> [n, taps, c]: its value at the nearest ancestors, oldest first, and at the node itself."""
+
+    def scan(self, layer: nn.Module, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        """Run a recurrence down the tree, each node from its parent's state. Inputs and output are [n, ...]."""
+
+
+class Walker:
+    """The walk that a model is on, if any. Its layers hold this as `walker`, where a compiler can follow it."""
+
+    def __init__(self) -> None:
+        self.walk: Walk | None = None
+
+
+def text_decoder(model: PreTrainedModel) -> Any:
+    """The stack of layers under the output head, without any vision tower."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+@contextmanager
+def walking(decoder: Any, walk: Walk) -> Iterator[None]:
+    attention, outer = decoder.config._attn_implementation, decoder.walker.walk
+    decoder.config._attn_implementation, decoder.walker.walk = ATTENTION, walk
+    try:
+        yield
+    finally:
+        decoder.config._attn_implementation, decoder.walker.walk = attention, outer
+
+
+def hidden_states(model: PreTrainedModel, walk: Walk) -> Tensor:
+    """The output head's input at each node: [n, hidden]."""
+    decoder = text_decoder(model)
+    with walking(decoder, walk):
+        output = decoder(input_ids=walk.tokens[None], position_ids=walk.depths[None], use_cache=False)
+    return output.last_hidden_state[0]
+
+
+def checkpoint_layers(model: PreTrainedModel) -> int:
+    """Recompute each layer's activations in the backward pass. Returns the number of layers.
+
+    The switch in transformers works only in training mode, which would bring dropout back.
+    """
+    decoder = text_decoder(model)
+
+    def forward(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return inner(*args, **kwargs)
+        walk = decoder.walker.walk if hasattr(decoder, "walker") else None
+
+        def again(*args: Any) -> Any:
+            if walk is None:
+                return inner(*args, **kwargs)
+            with walking(decoder, walk):
+                return inner(*args, **kwargs)
+
+        return checkpoint(again, *args, use_reentrant=False)
+
+    layers = decoder_layers(decoder)
+    for layer in layers:
+        layer.forward = partial(forward, layer.forward)
+    return len(layers)
+
+
+def decoder_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]

@@ -1,0 +1,61 @@
+"""Models with a vision tower. They train as text, and an export has the tower again."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import cached_file
+
+from rlvr_lightning.engine.tree.walk import text_decoder
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def has_tower(config: PreTrainedConfig) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def loads_only_whole(config: PreTrainedConfig) -> bool:
+    """Whether transformers has no causal language model for it, as for Mistral 3."""
+    return has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def text_model(whole: PreTrainedModel) -> PreTrainedModel:
+    """A causal language model made of the whole one's own text layers."""
+    decoder = text_decoder(whole)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(decoder.config, trust_remote_code=False)
+    setattr(model, model.base_model_prefix, decoder)
+    model.set_output_embeddings(whole.get_output_embeddings())
+    model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    model.generation_config = whole.generation_config
+    for name in "hf_quantizer", "is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit", "quantization_method":
+        if hasattr(whole, name):  # peft reads these
+            setattr(model, name, getattr(whole, name))
+    return model
+
+
+def put_back(text: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedModel:
+    """Give the whole model the text model's weights."""
+    text_decoder(whole).load_state_dict(text_decoder(text).state_dict())
+    whole.get_output_embeddings().load_state_dict(text.get_output_embeddings().state_dict())
+    return whole
+
+
+def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """What text never reaches, in a model that keeps its tower while it trains, as Gemma 3 does."""
+    if text_decoder(model) is model.base_model:
+        return set()
+    return set(model.base_model.parameters()) - set(text_decoder(model).parameters())
+
+
+def processor_files(name: str) -> dict[str, bytes]:
+    """The settings that prepare images, from a Hub id or a folder."""
+    paths = {file: cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in PROCESSOR_FILES}
+    return {file: Path(path).read_bytes() for file, path in paths.items() if path}

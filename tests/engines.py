@@ -1,0 +1,141 @@
+"""What the engine's tests have in common."""
+
+import random
+import tempfile
+from contextlib import contextmanager
+
+import pytest
+import torch
+from tiny import make_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlvr_lightning.engine.loading import load_model
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.samplers import SamplerSettings, TreeSampler
+from rlvr_lightning.engine.samplers.runners import GraphRunner, Runner
+from rlvr_lightning.engine.scoring import Span
+
+FAMILIES = ["qwen2", "gpt2", "lfm2", "sliding", "llama3", "qwen3", "qwen3_moe", "qwen3_5"]
+FAMILIES += ["gemma2", "gemma3", "granite", "gpt_oss", "phi"]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif("not __import__('torch').cuda.is_available()")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+
+either_runner = pytest.mark.parametrize("graphs", [False, True])
+
+
+class Tape(TorchDispatchMode):
+    """Records operations with their very tensors, and replays them with no Python in between, as a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if (
+            not all(torch.is_tensor(leaf) for leaf in tree_leaves(result))
+            or torch.Tag.dynamic_output_shape in function.tags
+        ):
+            raise RuntimeError(f"{function} tells the host a value")
+        self.calls.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for function, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class TapeRunner(GraphRunner):
+    """A GPU's runner, on a CPU."""
+
+    def record(self, work):
+        work()
+        with Tape() as tape:
+            output = work()
+        return output, tape.replay
+
+
+class WithGraphs(TreeSampler):
+    def __init__(self, model, settings):
+        super().__init__(model, settings)
+        self.runner = (TapeRunner if model.device.type == "cpu" else GraphRunner)(model.device, settings.compile)
+
+
+class WithoutGraphs(TreeSampler):
+    def __init__(self, model, settings):
+        super().__init__(model, settings)
+        self.runner = Runner(model.device, settings.compile)
+
+
+def loaded(name, **changes):
+    """Through `from_pretrained`, as a run's model comes."""
+    with tempfile.TemporaryDirectory() as folder:
+        make_model(name, **changes).save_pretrained(folder)
+        return load_model(folder)
+
+
+def policy_of(name, device="cpu", graphs=False, **changes):
+    policy = Policy(loaded(name, **changes)).to(device)
+    policy.use_tree(gradients=not graphs)
+    assert policy.on_tree
+    policy.tree_sampler = WithGraphs if graphs else WithoutGraphs
+    return policy
+
+
+def ids(rng, count, below=330):
+    return tuple(rng.randrange(below) for _ in range(count))
+
+
+def forest(seed=0):
+    """Episodes of several turns that share beginnings, repeat, and have more than one root."""
+    rng, traces = random.Random(seed), []
+    trunk = ids(rng, 40)
+    for prompt in [trunk + ids(rng, 150), trunk + ids(rng, 3), trunk, ids(rng, 1)]:
+        for _ in range(4):
+            context, trace = prompt, []
+            for _ in range(rng.randint(1, 3)):
+                trace.append(Span(context, ids(rng, rng.randint(1, 9), below=3)))
+                context = rng.choice([context + trace[-1].ids, prompt]) + ids(rng, 2, below=3)
+            traces.append(trace)
+    return traces + traces[:2]
+
+
+def gradients(policy, traces, on_tree, budget=None):
+    """Log-probabilities, and the gradient of a loss that weighs each token differently. A budget cuts the episodes."""
+    policy.on_tree = on_tree
+    policy.zero_grad()
+    counts = [sum(len(span.ids) for span in trace) for trace in traces]
+    device = policy.network.device
+    places, weights = torch.arange(sum(counts)).split(counts), torch.linspace(-1, 2, sum(counts), device=device)
+    found = torch.zeros_like(weights)
+    for batch in policy.micro_batches(traces, budget) if budget else [traces]:
+        own = torch.cat([places[index] for index in batch.indices] if budget else places)
+        logp, entropy = policy(batch, 0.7, True)
+        (logp * weights[own] + 0.3 * entropy).sum().backward()
+        policy.finish_backward()
+        found[own] = logp.detach()
+    return found, {name: p.grad.clone() for name, p in policy.named_parameters() if p.requires_grad}
+
+
+@contextmanager
+def sampler_of(policy, on_tree=True, drafts=0, **settings):
+    policy.on_tree = on_tree
+    policy.sampler_class = getattr(policy, "tree_sampler", None) if on_tree else None
+    policy.sampler_settings = SamplerSettings(**settings)
+    with policy.sampler() as sampler:
+        sampler.draft_rows, sampler.join_every = drafts, 1
+        yield sampler
+
+
+def sample(policy, requests, temperature, on_tree=True, stop_ids=(2,), **settings):
+    with sampler_of(policy, on_tree, **settings) as sampler:
+        return sampler.sample([request._replace(temperature=temperature, stop_ids=stop_ids) for request in requests])
+
+
+def assert_same(samples, expected):
+    for ours, theirs in zip(samples, expected, strict=True):
+        assert ours.ids == theirs.ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)

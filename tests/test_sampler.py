@@ -1,0 +1,207 @@
+"""The tree's sampler: joining and leaving, its budget, drafts, graphs and compilation."""
+
+import random
+import re
+import shutil
+
+import pytest
+import torch
+from engines import DEVICES, FAMILIES, assert_same, either_runner, ids, policy_of, sample, sampler_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import Letters, make_tokenizer
+
+from rlvr_lightning import UserError
+from rlvr_lightning.engine.samplers import Request, cache, decoder, runners
+from rlvr_lightning.engine.tree.rows import Tables
+from rlvr_lightning.environments import Episode
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.chat import Chat
+from rlvr_lightning.rollout.model_player import ModelPlayer
+
+REQUESTS = [Request(ids(random.Random(seed % 3), 4 + seed % 3), 5 + 3 * seed, seed) for seed in range(8)]
+
+
+def pool_bytes(sampler):
+    pools = sampler.decoder.cache.nodes, sampler.decoder.cache.states
+    return sum(layer.stores[name].nbytes for pool in pools for layer, name in pool.members)
+
+
+def test_a_finished_replys_row_is_used_again_at_once():
+    requests = [Request((5, 6), 30, 0), *(Request((7, seed), 4, seed) for seed in range(9))]
+    with sampler_of(policy_of("qwen2"), max_rows=2) as sampler:
+        sampler.sample(requests)
+    assert sampler.positions == 29  # the short ones took turns beside the long one
+
+
+def test_a_games_next_turn_does_not_wait_for_the_other_games():
+    heard = []
+
+    class Game(Letters):
+        def respond(self, task, replies):
+            heard.append(task["number"])
+            return "again"
+
+    class Uneven(ModelPlayer):
+        def _request(self, episode, prompt):
+            return super()._request(episode, prompt)._replace(limit=episode.task["number"], stop_ids=())
+
+    with sampler_of(policy_of("qwen2")) as sampler:
+        player = Uneven(sampler, Chat(make_tokenizer()), 99, 999, 1.0)
+        loop.play(Game(3), player, [Episode({"number": 20}), Episode({"number": 2})])
+    assert heard == [2, 2, 20, 20]
+
+
+POLICIES = {name: policy_of(name) for name in ("sliding", "qwen3_5", "phi")}
+contexts = st.lists(st.integers(3, 4), min_size=1, max_size=14).map(tuple)
+requests = st.builds(Request, contexts, st.integers(1, 9), st.integers(0, 3), st.sampled_from([0.0, 0.3, 1.0]))
+
+
+@pytest.mark.parametrize("name", POLICIES)
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(requests, st.integers(0, 4)), min_size=2, max_size=8), st.booleans(), st.sampled_from([0, 16])
+)
+def test_a_reply_does_not_depend_on_when_it_joins_or_on_room(name, arrivals, tight, drafts):
+    policy, finished, tickets = POLICIES[name], {}, []
+    with sampler_of(policy) as sampler:
+        least = sampler.decoder.cache.gib_for(23, 6)
+    with sampler_of(policy, drafts=drafts, cache_gib=least if tight else 1) as sampler:
+        for request, wait in arrivals:
+            tickets.append(sampler.submit(request))
+            for _ in range(wait):
+                finished |= sampler.advance()
+        while len(finished) < len(tickets):
+            finished |= sampler.advance()
+    with sampler_of(policy, on_tree=False) as plain:
+        assert_same([finished[ticket] for ticket in tickets], plain.sample([request for request, _ in arrivals]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen2", "lfm2", "qwen3_5"])
+@either_runner
+def test_a_full_cache_stays_within_its_budget_and_changes_no_reply(name, device, graphs, monkeypatch):
+    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    policy, requests = policy_of(name, device, graphs), [Request((5, 6, seed % 2), 60, seed) for seed in range(6)]
+    with sampler_of(policy) as roomy:
+        expected, budget = roomy.sample(requests), roomy.decoder.cache.gib_for(130, 14)
+    with sampler_of(policy, cache_gib=budget) as tight:
+        assert_same(tight.sample(requests), expected)
+        assert 0 < pool_bytes(tight) <= budget * 2**30
+    assert tight.computed > roomy.computed or name == "qwen3_5"  # whose states, and not its keys, set the budget
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5"])
+def test_a_request_that_cannot_fit_is_refused_with_a_budget_that_works(name):
+    policy, request = policy_of(name), Request((5,) * 300, 20, 0)
+    with pytest.raises(UserError, match="300 tokens.*--model.cache_gib") as refusal:
+        sample(policy, [request], 1.0, cache_gib=1e-6)
+    enough = float(re.search(r"to (\S+) or more", str(refusal.value))[1])
+    assert_same(sample(policy, [request], 1.0, cache_gib=enough), sample(policy, [request], 1.0, False))
+
+
+@either_runner
+def test_rows_whose_keys_would_be_too_many_to_gather_go_in_several_passes(graphs, monkeypatch):
+    monkeypatch.setattr(decoder, "GATHER_BYTES", 1)
+    policy = policy_of("qwen3_5", graphs=graphs)
+    assert_same(sample(policy, REQUESTS[:4], 1.0), sample(policy, REQUESTS[:4], 1.0, False))
+
+
+def test_new_weights_reach_a_reply_in_progress():
+    policy, request = policy_of("qwen2"), Request((5, 6), 8, 0, temperature=0)
+    (before,) = sample(policy, [request], 0, stop_ids=())
+    with sampler_of(policy) as sampler:
+        ticket = sampler.submit(request)
+        assert not sampler.advance()  # two tokens
+        for weight in policy.parameters():
+            weight.data.mul_(-0.7)
+        sampler.update_weights()
+        while not (finished := sampler.advance()):
+            pass
+    (rest,) = sample(policy, [Request((5, 6, *before.ids[:2]), 6, 0)], 0, False, stop_ids=())
+    assert finished[ticket].ids == before.ids[:2] + rest.ids != before.ids
+
+
+def test_the_sampler_lives_on_unless_a_round_fails():
+    policy = policy_of("qwen2")
+    with sampler_of(policy) as first:
+        pass
+    with pytest.raises(KeyError), sampler_of(policy) as second:
+        second.submit(REQUESTS[0])
+        raise KeyError
+    with sampler_of(policy) as third:
+        assert first is second is not third and not third.advance()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen2", "sliding", "gpt_oss", "phi"])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_drafts_save_positions_and_change_no_reply(name, device, temperature):
+    policy, found = policy_of(name, device, vocab_size=4), []
+    for drafts in 0, 16:
+        with sampler_of(policy, drafts=drafts) as sampler:
+            before = sampler.positions
+            samples = sampler.sample([Request((1, 2, 3), 60, seed, temperature) for seed in range(2)])
+            found.append((samples, sampler.positions - before))
+    assert_same(found[1][0], found[0][0])
+    assert found[1][1] < found[0][1]
+
+
+def test_a_finished_reply_drafts_for_its_group():
+    with sampler_of(policy_of("qwen2"), drafts=8, max_rows=1) as sampler:
+        first, again = sampler.sample([Request((5, 6), 40, 0)] * 2)
+    assert first.ids == again.ids and sampler.positions < 39 + 12
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("qwen3_moe", "gpt_oss")])
+def test_a_few_graphs_decode_all_positions_and_outlive_new_weights(name, device):
+    policy, seen = policy_of(name, device, graphs=True), []
+    for _ in range(2):
+        with sampler_of(policy, resident=True) as sampler:
+            samples = sampler.sample(REQUESTS)
+            seen.append(list(sampler.runner.graphs.values()))
+        assert_same(samples, sample(type(policy)(policy.model), REQUESTS, 1.0, False, stop_ids=()))
+        for weight in policy.parameters():
+            weight.data.mul_(0.9)
+    assert sampler.runner.can_record and 1 <= len(seen[1]) <= 4 and seen[0][0] is seen[1][0]
+
+
+def test_a_step_that_cannot_be_recorded_runs_as_it_is(caplog):
+    policy = policy_of("qwen2", graphs=True)
+    policy.model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() * 0 + 1))
+    assert_same(sample(policy, REQUESTS, 1.0), sample(policy, REQUESTS, 1.0, False))
+    assert caplog.text.count("cannot be recorded") == 1
+
+
+@pytest.mark.parametrize("name", ["qwen2", "lfm2", "qwen3_5", "gemma2"])
+def test_a_compiler_can_take_the_step_whole(name):
+    torch.compiler.reset()
+    policy = policy_of(name)
+    with sampler_of(policy) as sampler, torch.inference_mode():
+        expected, step = sampler.sample(REQUESTS[:1]), sampler.decoder.step
+        tables = Tables.zeros(*runners.TRIAL_SHAPE).to("cpu")
+        tables.rows[0] = torch.tensor(expected[0].ids)
+        torch.testing.assert_close(torch.compile(step, fullgraph=True, backend="eager")(tables), step(tables))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_inductor_compiles_one_layer_for_all_layers_shapes_and_steps(device, caplog, monkeypatch):
+    monkeypatch.setattr("rlvr_lightning.engine.linear.ONEDNN_FROM", 0)
+    torch.compiler.reset()
+    policy = policy_of("qwen2", device, graphs=device == "cuda")
+    expected = sample(type(policy)(policy.model), REQUESTS, 1.0, False)
+    assert_same(sample(policy, REQUESTS[:1], 1.0, compile=True), expected[:1])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(sample(policy, REQUESTS, 1.0, compile=True), expected)
+    assert "cannot be compiled" not in caplog.text
+
+
+def test_a_machine_with_no_compiler_still_samples(caplog):
+    torch.compiler.reset()
+    policy, missing = policy_of("sliding"), {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
+    with torch._inductor.config.patch(missing):
+        samples = sample(policy, REQUESTS, 1.0, compile=True)
+    assert_same(samples, sample(policy, REQUESTS, 1.0, False))
+    assert caplog.text.count("cannot be compiled") == 1
