@@ -143,15 +143,14 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], help="rivals' settings not to try, such as checkpointing=True")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--micro_batch_tokens", type=int, help="for the tree's side, in the place of its default")
-    parser.add_argument("--steps", type=int, default=3, help="measured steps, after one of warm-up")
-    parser.add_argument("--cold_rivals", action="store_true", help="for a slow machine: one step each, no warm-up")
+    parser.add_argument("--steps", type=int, default=3, help="measured after one of warm-up; 0 is one step with none")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="we use the first; rivals try each")
     parser.add_argument("--work", type=Path, default=Path("runs/speed"))
     parser.add_argument("--fresh", nargs="+", choices=["tree", "plain", "trl", "generate"], default=[])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if options.steps < 0:
+        parser.error("--steps must be 0 or more")
     if "gsm8k" in options.cases and not options.gsm8k:
         parser.error("the gsm8k case needs --gsm8k: test.jsonl of github.com/openai/grade-school-math")
     import machine
@@ -168,8 +167,7 @@ def main() -> None:
         for side in "tree", *CASES[name].rivals:
             if side not in settings:
                 settings[side], results["tuning"][side] = tune(name, side, options)
-            steps = 0 if options.cold_rivals and side != "tree" else options.steps
-            if not (row := measure(name, side, settings[side] | {"steps": steps}, options)):
+            if not (row := measure(name, side, settings[side] | {"steps": options.steps}, options)):
                 sys.exit(f"The {side} side of {name} failed. See {options.work / 'log.txt'}")
             sides[side] = row | {"median": median(row["seconds"])}
             if side != "tree":

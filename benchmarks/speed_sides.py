@@ -78,7 +78,7 @@ def training_data(spec: dict[str, Any]) -> EnvironmentDataModule:
         return [Score(score.reward + 0.01 * rng.random(), score.metrics) for score in score_all(episodes)]
 
     data.environment.score_all = noisy
-    if spec["steps"] == 0:  # a lone step has the tasks that the other side meets after its warm-up
+    if spec["steps"] == 0:  # a lone step has the tasks of the first step after a warm-up
         data.train_tasks = lambda step, draw=0: train_tasks(step + 1, draw)
     return data
 

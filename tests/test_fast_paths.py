@@ -7,7 +7,6 @@ import torch
 from engines import DEVICES, forest, ids, sample
 from tiny import make_model, relative_gap
 
-from rlvr_lightning.engine import linear
 from rlvr_lightning.engine.loading import add_lora
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import Request, weights
@@ -31,10 +30,10 @@ def adapted(name, targets, device="cpu"):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["qwen2", "lfm2"])
 @pytest.mark.parametrize("targets", ["none", None, ["v_proj"]])
-@pytest.mark.parametrize("limit", [(linear, "ONEDNN_FROM"), (weights, "COPY_UP_TO")])
+@pytest.mark.parametrize("limit", ["PACK_FROM", "COPY_UP_TO"])
 @pytest.mark.parametrize("resident", [False, True])
 def test_ready_layers_sample_as_the_models_own(name, targets, limit, resident, device, monkeypatch):
-    monkeypatch.setattr(*limit, 0)  # pack every layer, or treat the model as a large one
+    monkeypatch.setattr(weights, limit, 0)  # pack every layer, or treat the model as a large one
     policy = adapted(name, targets, device)
     for _ in range(2):
         samples = sample(policy, REQUESTS, 1.0, resident=resident)
@@ -47,7 +46,7 @@ def test_ready_layers_sample_as_the_models_own(name, targets, limit, resident, d
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("targets", ["none", None])
 def test_bf16_samples_score_as_sampled(targets, device, monkeypatch):
-    monkeypatch.setattr(linear, "ONEDNN_FROM", 0)
+    monkeypatch.setattr(weights, "PACK_FROM", 0)
     policy = adapted("qwen2", targets, device)
     with torch.autocast(device, torch.bfloat16):
         samples = sample(policy, REQUESTS, 1.0)

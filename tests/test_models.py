@@ -65,20 +65,23 @@ def test_a_model_with_a_vision_tower_trains_as_text_and_exports_whole(cli, kind,
     torch.testing.assert_close(load_model("out")(ids).logits, trained(ids).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
-def test_fused_experts_under_lora_and_nf4_are_reported(cli, model_folder, name):
-    said = succeeds(cli("fit", "--config", config(model_folder(name), LETTERS, 1, lora_rank=2, quantization="nf4")))
-    assert "LoRA does not reach this model's fused experts" in said and "nf4 does not reach" in said
-    assert "token tree." in said
+@pytest.mark.parametrize(("name", "reached"), [("qwen3_moe", True), ("gpt_oss", False)])
+def test_lora_and_nf4_reach_fused_experts_or_say_that_they_do_not(cli, model_folder, name, reached):
+    settings = config(model_folder(name), LETTERS, 1, lora_rank=2, quantization="nf4")
+    said = succeeds(cli("fit", "--config", settings, "--output", "run"))
+    trained = read_checkpoint("run/last.ckpt")["state_dict"]
+    assert any("experts" in key and "lora_B" in key and tensor.any() for key, tensor in trained.items()) == reached
+    assert ("LoRA does not reach this model's fused experts" in said) != reached
+    assert "nf4 does not reach" in said and "token tree." in said
 
 
 def test_an_adapter_on_the_experts_trains_them(cli, model_folder):
     from peft import LoraConfig, get_peft_model
 
     experts = LoraConfig(r=2, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-    get_peft_model(make_model("qwen3_moe"), experts).save_pretrained("adapter")
+    get_peft_model(make_model("gpt_oss"), experts).save_pretrained("adapter")
     said = succeeds(
-        cli("fit", "--config", config(model_folder("qwen3_moe"), LETTERS, adapter="adapter"), "--output", "run")
+        cli("fit", "--config", config(model_folder("gpt_oss"), LETTERS, adapter="adapter"), "--output", "run")
     )
     assert "does not reach" not in said and "token tree." in said
     assert all(step["train/logprob_gap"] < 1e-4 for step in lines("run/metrics.jsonl") if "train/loss" in step)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from engines import DEVICES, FAMILIES, assert_same, either_runner, ids, policy_of, sample, sampler_of
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tiny import Letters, make_tokenizer
 
@@ -54,11 +54,13 @@ def test_a_games_next_turn_does_not_wait_for_the_other_games():
 
 POLICIES = {name: policy_of(name) for name in ("sliding", "qwen3_5", "phi")}
 contexts = st.lists(st.integers(3, 4), min_size=1, max_size=14).map(tuple)
-requests = st.builds(Request, contexts, st.integers(1, 9), st.integers(0, 3), st.sampled_from([0.0, 0.3, 1.0]))
+requests = st.builds(
+    Request, contexts, st.integers(1, 9), st.integers(0, 3), st.sampled_from([0.0, 0.3, 1.0]), st.just(())
+)
 
 
 @pytest.mark.parametrize("name", POLICIES)
-@settings(max_examples=12, derandomize=True, deadline=None)
+@settings(max_examples=12, phases=[Phase.generate], derandomize=True, deadline=None)
 @given(
     st.lists(st.tuples(requests, st.integers(0, 4)), min_size=2, max_size=8), st.booleans(), st.sampled_from([0, 16])
 )
@@ -182,13 +184,14 @@ def test_a_compiler_can_take_the_step_whole(name):
         expected, step = sampler.sample(REQUESTS[:1]), sampler.decoder.step
         tables = Tables.zeros(*runners.TRIAL_SHAPE).to("cpu")
         tables.rows[0] = torch.tensor(expected[0].ids)
+        tables.rows[5] = 1  # leave the state that it starts from as it is
         torch.testing.assert_close(torch.compile(step, fullgraph=True, backend="eager")(tables), step(tables))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_inductor_compiles_one_layer_for_all_layers_shapes_and_steps(device, caplog, monkeypatch):
-    monkeypatch.setattr("rlvr_lightning.engine.linear.ONEDNN_FROM", 0)
+    monkeypatch.setattr("rlvr_lightning.engine.samplers.weights.PACK_FROM", 0)
     torch.compiler.reset()
     policy = policy_of("qwen2", device, graphs=device == "cuda")
     expected = sample(type(policy)(policy.model), REQUESTS, 1.0, False)

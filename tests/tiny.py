@@ -30,6 +30,7 @@ QWEN3_5 = DECODER | {
     "head_dim": 16,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 4,
+    "rms_norm_eps": 1e-2,  # or the norm of a nearly empty state would magnify rounding
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }

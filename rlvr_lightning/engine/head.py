@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from rlvr_lightning.engine.linear import compute_dtype, product
+from rlvr_lightning.engine.linear import compute_dtype
 
 CHUNK = 2**23  # logits at a time: 32 MB in fp32
 
@@ -60,7 +61,7 @@ def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, s
     edges = torch.searchsorted(rows, torch.arange(0, len(hidden) + size, size, device=rows.device)).tolist()
     for index, start in enumerate(range(0, len(hidden), size)):
         nodes, pairs = slice(start, start + size), slice(edges[index], edges[index + 1])
-        yield _Chunk(nodes, pairs, rows[pairs] - start, squash(product(hidden[nodes], weight, bias)))
+        yield _Chunk(nodes, pairs, rows[pairs] - start, squash(linear(hidden[nodes], weight, bias)))
 
 
 class _Head(torch.autograd.Function):

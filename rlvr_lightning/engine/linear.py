@@ -1,4 +1,4 @@
-"""Quicker linear layers for the update."""
+"""The working precision of linear layers, and a leaner LoRA layer."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 ADAPTER = "default"
-ONEDNN_FROM = 2**16  # weights in a product: below this, oneDNN's call costs more than it saves
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -29,20 +28,3 @@ def lora(layer: Any, x: Tensor) -> Tensor:
     down, up = layer.lora_A[ADAPTER].weight.to(y.dtype), layer.lora_B[ADAPTER].weight.to(y.dtype)
     low = linear(x.flatten(0, -2), down)
     return torch.addmm(y.flatten(0, -2), low, up.T, alpha=layer.scaling[ADAPTER]).view_as(y)
-
-
-def onednn_takes(weight: Tensor) -> bool:
-    if weight.numel() < ONEDNN_FROM:
-        return False
-    if not (weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return False
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
-        return False
-    return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` with no gradient."""
-    if weight.dtype == torch.float32 and onednn_takes(weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return linear(x, weight, bias)

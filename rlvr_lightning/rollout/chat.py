@@ -1,5 +1,6 @@
 """Between chat messages and token ids."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache
@@ -18,6 +19,7 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
 THINK = "<think>"
+NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Chat:
@@ -57,9 +59,13 @@ class Chat:
 
     def _apply_template(self, pairs: tuple[tuple[str, str], ...], to_reply: bool = True) -> str:
         messages = [{"role": role, "content": content} for role, content in pairs]
+        # transformers hands a template no function of ours, so the date goes into its text.
+        template = NOW.sub(
+            lambda call: f"{call[1]}{self.date.strftime(call[2])}{call[1]}", self.tokenizer.chat_template
+        )
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=to_reply, strftime_now=self.date.strftime
+                messages, chat_template=template, tokenize=False, add_generation_prompt=to_reply
             )
         except TemplateError as error:
             roles = ", ".join(role for role, _ in pairs)

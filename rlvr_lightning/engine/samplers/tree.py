@@ -55,10 +55,12 @@ class TreeSampler(Sampler):
 
     def submit(self, request: Request) -> int:
         cache, tokens = self.decoder.cache, len(request.context) + request.limit
-        if tokens > cache.nodes.capacity or states_for(tokens) + 2 > cache.states.capacity:
+        states = states_for(tokens) + 2  # one to go on from, and one for the next position
+        if tokens > cache.nodes.capacity or states > cache.states.capacity:
+            enough = cache.gib_for(tokens, states)
             raise UserError(
                 f"A prompt of {len(request.context)} tokens with a reply of up to {request.limit} does not fit the "
-                f"sampler's cache. Raise --model.cache_gib to {cache.gib_for(tokens, states_for(tokens) + 2):g} or more."
+                f"sampler's cache. Raise --model.cache_gib to {enough:g} or more."
             )
         self.waiting.append(Reply(next(self._tickets), request))
         return self.waiting[-1].ticket

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from rlvr_lightning.engine.linear import ADAPTER, compute_dtype, is_plain_lora, onednn_takes
+from rlvr_lightning.engine.linear import ADAPTER, compute_dtype, is_plain_lora
 from rlvr_lightning.engine.tree import layers
 
 SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3")]  # each reads one input
 COPY_UP_TO = 2**30  # weights in the model: joining and packing layers makes a copy of them
+PACK_FROM = 2**16  # weights in a product: below this, oneDNN's call costs more than it saves
 
 
 class SamplingModel:
@@ -90,7 +91,7 @@ class Product:
                 biases.append(weights[-1].new_zeros(len(weights[-1])))
                 ups[index] = source.lora_B[ADAPTER].weight.T * source.scaling[ADAPTER]
         weight = torch.cat([each.to(self.dtype) for each in weights]) if len(weights) > 1 else weights[0].to(self.dtype)
-        if self.may_pack and onednn_takes(weight):
+        if self.may_pack and _onednn_takes(weight):
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         bias = torch.cat(biases).to(self.dtype) if any(base.bias is not None for base in bases) else None
         up = torch.block_diag(*(each.to(self.dtype) for each in ups)) if len(weights) > len(bases) else None
@@ -106,13 +107,37 @@ class Product:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.packed:
-            y = torch.ops.mkldnn._linear_pointwise.default(x.to(self.dtype), self.weight, self.bias, "none", [], "")
+            multiply = torch.ops.rlvr_lightning.packed_linear if torch.compiler.is_compiling() else _packed_linear
+            y = multiply(x.to(self.dtype), self.weight, self.bias)
         else:
             y = linear(x.to(self.dtype), self.weight, self.bias)
         if self.up is None:
             return y
         main, low = y.view(-1, y.shape[-1]).split_with_sizes(self.up.shape[::-1], 1)
         return torch.addmm(main, low, self.up).view(*x.shape[:-1], -1)
+
+
+def _onednn_takes(weight: Tensor) -> bool:
+    if weight.numel() < PACK_FROM:
+        return False
+    if not (weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return False
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
+        return False
+    return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+# Inductor's own rule for that operation takes packed weights only as constants, and ours change at every step.
+_LIBRARY = torch.library.Library("rlvr_lightning", "FRAGMENT")
+_LIBRARY.define("packed_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_LIBRARY.impl("packed_linear", _packed_linear, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "rlvr_lightning::packed_linear", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]), lib=_LIBRARY
+)
 
 
 class Part(nn.Module):

@@ -80,8 +80,8 @@ class Rows:
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         keys, values = layer.stores["k"], layer.stores["v"]
-        keys[self.slots] = k  # first, since a drafted row follows another row of the same position
-        values[self.slots] = v
+        keys.index_copy_(0, self.slots, k)  # first, since a drafted row follows another row of the same position
+        values.index_copy_(0, self.slots, v)
         shared_mask, own_mask = self.masks[rule.window]
         count, heads, _ = q.shape
 
