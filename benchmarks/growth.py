@@ -38,6 +38,7 @@ LFM2 = {
 }
 SHAPES = {
     "tiny": ("qwen2", (512, 32, 64, 2, 4), {"num_key_value_heads": 2}),
+    "two-layers": ("llama", (512, 128, 512, 2, 2), {"num_key_value_heads": 1}),
     "SmolLM2-135M": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
     "Qwen2.5-0.5B": ("qwen2", (151936, 896, 4864, 24, 14), {"num_key_value_heads": 2}),
     "LFM2-2.6B": ("lfm2", (65536, 2048, 10752, 30, 32), {"num_key_value_heads": 8, **LFM2}),
@@ -52,6 +53,7 @@ class Case(NamedTuple):
     reply_tokens: int
     turns: int = 1
     lora_rank: int = 0
+    system_digits: int = SYSTEM_DIGITS
 
 
 CASES = {
@@ -61,20 +63,22 @@ CASES = {
     "tasks-80": Case("SmolLM2-135M", 80, 8, 8),
     "reply-64": Case("SmolLM2-135M", 1, 8, 64),
     "reply-640": Case("SmolLM2-135M", 1, 8, 640),
+    "prompt-2000": Case("two-layers", 1, 8, 32, system_digits=2000),
+    "prompt-20000": Case("two-layers", 1, 8, 32, system_digits=20000),
     "qwen": Case("Qwen2.5-0.5B", 8, 8, 20),
     "lfm2": Case("LFM2-2.6B", 32, 8, 128, turns=4, lora_rank=8),  # the first CISPO round's step; for a GPU
 }
 
 
 class Digits(Environment):
-    def __init__(self, max_turns: int) -> None:
-        self.max_turns = max_turns
+    def __init__(self, max_turns: int, system_digits: int = SYSTEM_DIGITS) -> None:
+        self.max_turns, self.system_digits = max_turns, system_digits
 
     def make_task(self, rng: random.Random) -> Task:
         return {"text": "".join(rng.choices("0123456789", k=TASK_DIGITS))}
 
     def start(self, task: Task) -> list[Message]:
-        return [{"role": "system", "content": "1" * SYSTEM_DIGITS}, {"role": "user", "content": task["text"]}]
+        return [{"role": "system", "content": "1" * self.system_digits}, {"role": "user", "content": task["text"]}]
 
     def respond(self, task: Task, replies: Sequence[str]) -> str:
         return task["text"]
@@ -88,7 +92,7 @@ class Digits(Environment):
 
 def save_model(shape: str, folder: str) -> None:
     kind, sizes, more = SHAPES[shape]
-    tokens = {"eos_token_id": 2, "bos_token_id": None, "pad_token_id": None, "max_position_embeddings": 8192}
+    tokens = {"eos_token_id": 2, "bos_token_id": None, "pad_token_id": None, "max_position_embeddings": 32768}
     config = AutoConfig.for_model(
         kind, **dict(zip(SIZES, sizes, strict=True)), **more, **tokens, tie_word_embeddings=True
     )
@@ -103,7 +107,7 @@ def one(name: str, side: str, folder: str, steps: str) -> dict[str, Any]:
     options = {"group_size": case.group_size, "max_new_tokens": case.reply_tokens, "lora_rank": case.lora_rank}
     kind = CISPO if case.lora_rank else GRPO
     module = kind(folder, token_tree=side == "tree", **options)
-    data = EnvironmentDataModule(Digits(case.turns), tasks_per_step=case.tasks, dev_size=1, seed=0)
+    data = EnvironmentDataModule(Digits(case.turns, case.system_digits), tasks_per_step=case.tasks, dev_size=1, seed=0)
     return timed_fit(module, data, int(steps), machine.precision(), never_stop=True)
 
 
@@ -131,8 +135,8 @@ def main() -> None:
                 seconds, tokens = median(row["seconds"]), row["tokens/sampled"]
                 line = (
                     f"{name:<10}{side:<6}{seconds:8.2f} s ({min(row['seconds']):.2f}-{max(row['seconds']):.2f}), "
-                    f"{tokens:.0f} tokens, {1e3 * seconds / tokens:.2f} ms each, {row['peak_gib']:.2f} GiB, "
-                    f"floor {row['floor']:.2f} s"
+                    f"{tokens:.0f} tokens, {1e3 * seconds / tokens:.2f} ms each, {row['peak_gib']:.2f} GiB "
+                    f"({row['added_gib']:.3f} added), floor {row['floor']:.2f} s"
                 )
                 print(json.dumps(row) if options.json else line, flush=True)
 

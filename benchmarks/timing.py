@@ -30,7 +30,7 @@ def timed_fit(module: Any, data: Any, steps: int, precision: str, never_stop: bo
     """One step of warm-up and `steps` more. With `never_stop`, every reply runs to the limit."""
     from lightning.pytorch import Callback, Trainer
 
-    starts, ends, rows = [], [], []
+    starts, ends, rows, peaks = [], [], [], []
 
     class Clock(Callback):
         def on_train_start(self, *_: Any) -> None:
@@ -38,6 +38,7 @@ def timed_fit(module: Any, data: Any, steps: int, precision: str, never_stop: bo
                 module.chat.stop_ids = frozenset({module.policy.network.config.vocab_size - 1})  # a rare token
 
         def on_train_batch_start(self, *_: Any) -> None:
+            peaks.append(machine.peak_gib())
             starts.append(machine.now())
 
         def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
@@ -51,6 +52,7 @@ def timed_fit(module: Any, data: Any, steps: int, precision: str, never_stop: bo
     Trainer(max_steps=steps + 1, precision=precision, devices=1, callbacks=[Clock()], **quiet).fit(module, data)
     assert module.policy.on_tree == module.token_tree
     result = summary([0.0, *accumulate(end - start for start, end in zip(starts, ends, strict=True))])
+    result["added_gib"] = result["peak_gib"] - peaks[0]  # by the steps, to the peak of loading
     result |= {name.removeprefix("train/"): fmean(row.get(name, 0) for row in rows[1:] or rows) for name in rows[-1]}
 
     weights = sum(parameter.numel() for parameter in module.parameters())

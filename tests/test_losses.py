@@ -150,7 +150,7 @@ def test_the_gradient_is_the_formulas_on_any_cut_and_path(ours, folder, name):
     expected = formula(name, folder, batch(2))
     whole, apart = ours(name, 2), ours(name, 2, micro_batch_tokens=1)
     plain = ours(name, 2, micro_batch_tokens=70, token_tree=False)
-    assert whole.metrics["tokens/trained"] < apart.metrics["tokens/trained"]
+    assert whole.metrics["tokens/trained"] == apart.metrics["tokens/trained"] < plain.metrics["tokens/trained"]
     assert (whole.metrics["clip_share"] > 0) == (name not in ("PolicyGradient", "RLOO", "MaxRL"))
     for run in whole, apart, plain:
         assert tiny.relative_gap(run.gradients[1], expected) < 1e-4

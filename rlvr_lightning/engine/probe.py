@@ -44,10 +44,11 @@ def problem_with_tree(model: PreTrainedModel, narrow: bool, gradients: bool) -> 
             _check_large_scores(model, is_fp32)
             _check_far_positions(model, is_fp32)
             traces = _check_sampling(model, is_fp32)
-        with _precision(model, narrow):
-            if narrow and is_fp32:
+        if narrow and is_fp32:
+            with _precision(model, narrow):
                 traces = _check_sampling(model, exact=False)
-            if gradients:
+        if gradients:
+            with _precision(model, narrow):
                 _check_gradients(model, traces, is_fp32 and not narrow)
     except Exception as error:  # an unknown architecture can fail in any way
         if is_out_of_memory(error):
@@ -58,8 +59,11 @@ def problem_with_tree(model: PreTrainedModel, narrow: bool, gradients: bool) -> 
 
 @contextmanager
 def _precision(model: PreTrainedModel, narrow: bool) -> Iterator[None]:
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
-        yield
+    try:
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=narrow):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # casts made without gradients must not serve a pass with them
 
 
 def _ids(model: PreTrainedModel) -> Ids:
@@ -138,8 +142,8 @@ def _check_far_positions(model: PreTrainedModel, exact: bool) -> None:
     ids = _ids(model)
     near, far = (_walk(model, [ids[:-1], ids[-1:]]) for _ in range(2))
     far.depths[-1] = length - 1
-    results = (hidden_states(model, walk)[:-1] for walk in (far, near))
-    _compare("tokens beside a long sequence", *results, 1e-3 if exact else 0.05)
+    beside_far, beside_near = (hidden_states(model, walk)[:-1] for walk in (far, near))
+    _compare("tokens beside a long sequence", beside_far, beside_near, 1e-3 if exact else 0.05)
 
 
 def _check_gradients(model: PreTrainedModel, traces: list[Trace], exact: bool) -> None:

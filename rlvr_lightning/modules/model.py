@@ -167,6 +167,10 @@ class ModelModule(LightningModule):
         shards = trainer.world_size if trainer and isinstance(trainer.strategy, FullySharded) else None
         self.budget = budget_of(network, narrow, trains, self.needs_starting_weights(), shards)
         self.policy.sampler_class = self.sampler_class
+        require(
+            self.policy.on_tree or not issubclass(self.sampler_class or Sampler, TreeSampler),
+            "This sampler needs the token tree, and the model is on the plain path. Set --model.sampler plain.",
+        )
         if self.activation_checkpointing:
             require(
                 checkpoint_layers(network),

@@ -40,7 +40,7 @@ class Decoder:
         cache, pending = self.cache, dict[int, None]()
         ends = {path[-1] for path in paths}  # computed even if they are cached, since logits are not
         for path in sorted(paths):  # depth first, so that each pass holds whole branches
-            start = len(path) - 1
+            start = len(path) - 1  # then back over the fresh nodes, and on to the nearest recurrent state
             while start and path[start - 1] in fresh and path[start - 1] not in pending:
                 start -= 1
             while start and path[start - 1] not in pending and not cache.can_resume_at(path[start - 1]):
@@ -48,7 +48,8 @@ class Decoder:
             ends.update(path[max(0, start - 1) : start])
             pending.update(dict.fromkeys(path[start:]))
 
-        nodes, hidden = list(pending), {}
+        nodes = list(pending)
+        hidden: dict[int, Tensor] = {}
         cuts = [*range(0, len(nodes), PREFILL_TOKENS), len(nodes)]
         for start, stop in pairwise(cuts):
             subtree = Subtree(cache.tree, nodes[start:stop], ends | {nodes[stop - 1]})

@@ -111,8 +111,11 @@ class GraphRunner(Runner):
 
     def _add_graph(self, shape: tuple[int, int, int]) -> None:
         inputs = Tables.zeros(*shape).to(self.device)
+        kind = self.device.type
         try:
-            self.graphs[shape] = Graph(inputs, *self.record(partial(self.step, inputs)))
+            # A cast that autocast has kept would not be part of the graph, which would then miss new weights.
+            with torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False):
+                self.graphs[shape] = Graph(inputs, *self.record(partial(self.step, inputs)))
         except RuntimeError as error:  # some mixtures of experts tell the host which experts were chosen
             if is_out_of_memory(error):
                 raise

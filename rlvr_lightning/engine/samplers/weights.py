@@ -38,7 +38,7 @@ class SamplingModel:
         vars(copy).update(vars(module))
         vars(copy).pop("forward", None)  # it is bound to the source
         children: dict[str, Any] = dict(module._modules)
-        replaced = {}
+        replaced: dict[str, nn.Module] = {}
         for names in self._groups(children):
             self._products.append(Product([children[name] for name in names], self._is_small))
             replaced |= {name: Part(self._products[-1], index) for index, name in enumerate(names)}
