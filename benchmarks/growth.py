@@ -134,7 +134,7 @@ def main() -> None:
                 row = {"case": name, "side": side, **json.loads(done.stdout.splitlines()[-1])}
                 seconds, tokens = median(row["seconds"]), row["tokens/sampled"]
                 line = (
-                    f"{name:<10}{side:<6}{seconds:8.2f} s ({min(row['seconds']):.2f}-{max(row['seconds']):.2f}), "
+                    f"{name:<13}{side:<6}{seconds:8.2f} s ({min(row['seconds']):.2f}-{max(row['seconds']):.2f}), "
                     f"{tokens:.0f} tokens, {1e3 * seconds / tokens:.2f} ms each, {row['peak_gib']:.2f} GiB "
                     f"({row['added_gib']:.3f} added), floor {row['floor']:.2f} s"
                 )

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from rlvr_lightning.engine.samplers.weights import COPY_UP_TO
 
 GIB = 2**30
-CPU_MICRO_BATCH = 1024  # a larger one is no faster there
+CPU_MICRO_BATCH = 512  # in fp32, and twice that in bf16. A larger one is hardly faster there.
 GPU_MICRO_BATCH = (512, 16384)
 GPU_RESERVE = 2 * GIB  # CUDA itself, chunks of logits, and the allocator's gaps
 RESIDENT_FROM = 8 * GIB  # spare bytes
@@ -27,7 +27,7 @@ class Budget(NamedTuple):
 def budget_of(model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None) -> Budget:
     """`narrow` is bf16-mixed, `reference` a KL term, and `shards` the number of FSDP's ranks."""
     if model.device.type != "cuda":
-        return Budget(psutil.virtual_memory().total / 4 / GIB, CPU_MICRO_BATCH, resident=False)
+        return Budget(psutil.virtual_memory().total / 4 / GIB, CPU_MICRO_BATCH * (1 + narrow), resident=False)
     total = torch.cuda.get_device_properties(model.device).total_memory
     return gpu_budget(
         total * torch.cuda.get_per_process_memory_fraction(model.device), model, narrow, trains, reference, shards

@@ -41,7 +41,7 @@ class Learner(ModelModule):
         optimizer_args: Its other arguments. Weight decay is 0 unless set here.
         max_grad_norm: Gradients are scaled down to this norm. Null leaves them as they are.
         micro_batch_tokens: Tokens computed in one backward pass. It sets the memory, and does not change the gradient.
-            By default 1024 on a CPU, and what a GPU can spare.
+            By default 512 on a CPU (1024 in bf16), and on a GPU what it can spare.
     """
 
     def __init__(

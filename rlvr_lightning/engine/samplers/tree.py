@@ -22,6 +22,7 @@ from rlvr_lightning.errors import UserError
 HEADROOM = 16  # positions that a full cache makes room for at once, so that it does not fill again at the next
 # Drafts fill a position up to this many rows, which cost little more than reading the weights. See docs/performance.md.
 DRAFT_ROWS = {"cpu": 8}
+TAIL_SHARE = 4  # they pay only while at most one in this many of those rows is live
 JOIN_EVERY = {"cuda": 8}  # positions. A pass over prompts is not a graph, and costs as much as several of them.
 
 
@@ -151,6 +152,8 @@ class TreeSampler(Sampler):
 
     def _draft(self, row: Row, rows: int) -> list[int]:
         cache = self.decoder.cache
+        if rows * TAIL_SHARE > self.draft_rows:
+            return []
         most = min(self.draft_rows // rows - 1, row.replies[0].room - 1)
         if len(row.path) < cache.switch:
             most = min(most, cache.switch - len(row.path) - 1)
