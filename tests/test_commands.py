@@ -152,7 +152,7 @@ def test_commands_without_what_they_need(cli, recipe):
 @pytest.mark.parametrize(
     ("owner", "method", "phase", "setting"),
     [
-        (Policy, "forward", "in the update", "--model.micro_batch_tokens (now "),
+        (Policy, "forward", "in the update", "--model.micro_batch_tokens (now 1024)"),
         (Policy, "use_tree", "while loading", "--model.quantization"),
         (TreeSampler, "_make_room", "while sampling", "--model.cache_gib"),
         (torch.optim.AdamW, "_init_group", "in the optimizer", "AdamW8bit"),

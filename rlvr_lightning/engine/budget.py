@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from rlvr_lightning.engine.samplers.weights import COPY_UP_TO
 
 GIB = 2**30
-CPU_MICRO_BATCH = 512  # in fp32, and twice that in bf16. A larger one is hardly faster there.
+CPU_MICRO_BATCH = 1024
 GPU_MICRO_BATCH = (512, 16384)
 GPU_RESERVE = 2 * GIB  # CUDA itself, chunks of logits, and the allocator's gaps
 RESIDENT_FROM = 8 * GIB  # spare bytes
@@ -27,16 +27,16 @@ class Budget(NamedTuple):
 def budget_of(model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None) -> Budget:
     """`narrow` is bf16-mixed, `reference` a KL term, and `shards` the number of FSDP's ranks."""
     if model.device.type != "cuda":
-        return Budget(psutil.virtual_memory().total / 4 / GIB, CPU_MICRO_BATCH * (1 + narrow), resident=False)
+        return Budget(psutil.virtual_memory().total / 4 / GIB, CPU_MICRO_BATCH, resident=False)
     total = torch.cuda.get_device_properties(model.device).total_memory
-    return gpu_budget(
-        total * torch.cuda.get_per_process_memory_fraction(model.device), model, narrow, trains, reference, shards
-    )
+    allowed = total * torch.cuda.get_per_process_memory_fraction(model.device)
+    return gpu_budget(allowed, model, narrow, trains, reference, shards)
 
 
 def gpu_budget(
     total: float, model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None
 ) -> Budget:
+    """The same for a GPU of `total` bytes. docs/scaling.md has the bytes for each weight."""
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen_bytes = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
     weights = 4 * trained + frozen_bytes
@@ -44,9 +44,9 @@ def gpu_budget(
     held = (weights + state) / (shards or 1)
     is_small = sum(weight.numel() for weight in model.parameters()) <= COPY_UP_TO
     casts = 2 * trained if narrow else 0
-    copy = (casts or 4 * trained) + frozen_bytes if is_small else casts
+    copy = (casts or 4 * trained) + frozen_bytes if is_small else casts  # the sampler's
     to_sample = copy + (weights if shards else 0)
-    to_update = 4 * trained + casts if trains else 0
+    to_update = 4 * trained + casts if trains else 0  # the gradients too
 
     spare = total - GPU_RESERVE - held
     resident = not shards and spare - to_sample - to_update >= RESIDENT_FROM

@@ -41,7 +41,7 @@ class Learner(ModelModule):
         optimizer_args: Its other arguments. Weight decay is 0 unless set here.
         max_grad_norm: Gradients are scaled down to this norm. Null leaves them as they are.
         micro_batch_tokens: Tokens computed in one backward pass. It sets the memory, and does not change the gradient.
-            By default 512 on a CPU (1024 in bf16), and on a GPU what it can spare.
+            By default 1024 on a CPU, and on a GPU what it can spare.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class Learner(ModelModule):
 
     def configure_model(self) -> None:
         super().configure_model()
-        self.micro_batch_tokens = self.micro_batch_tokens or self.budget.micro_batch_tokens
+        self.micro_batch_tokens = self.micro_batch_tokens or self.device_budget.micro_batch_tokens
 
     def configure_optimizers(self) -> Optimizer:
         return self._optimizer(list(trained(self).values()), embeddings(self.policy.network))
@@ -171,7 +171,7 @@ class Learner(ModelModule):
         own = range(len(traces))[share_of(len(traces), self.global_rank, self.trainer.world_size)]
         # FSDP's ranks must all take the same passes in the same order, and open prefixes would set them apart.
         keep_open = keep_open and not isinstance(self.trainer.strategy, FullySharded)
-        budget = self.micro_batch_tokens or self.budget.micro_batch_tokens
+        budget = self.micro_batch_tokens or self.device_budget.micro_batch_tokens
         batches = self.policy.micro_batches([traces[index] for index in own], budget, keep_open)
         self.metrics["tokens/trained"] = sum(from_all_ranks(sum(batch.tokens for batch in batches)))
         return [replace(batch, indices=[own[index] for index in batch.indices]) for batch in batches]

@@ -61,7 +61,7 @@ class ModelModule(LightningModule):
     """
 
     policy: Policy
-    budget: Budget
+    device_budget: Budget
     chat: Chat
 
     def __init__(
@@ -165,7 +165,7 @@ class ModelModule(LightningModule):
         if self.token_tree:
             self.policy.use_tree(narrow, gradients=trains)
         shards = trainer.world_size if trainer and isinstance(trainer.strategy, FullySharded) else None
-        self.budget = budget_of(network, narrow, trains, self.needs_starting_weights(), shards)
+        self.device_budget = budget_of(network, narrow, trains, self.needs_starting_weights(), shards)
         self.policy.sampler_class = self.sampler_class
         require(
             self.policy.on_tree or not issubclass(self.sampler_class or Sampler, TreeSampler),
@@ -227,9 +227,9 @@ class ModelModule(LightningModule):
 
         `keep` has no effect: the cache always keeps earlier turns while it has room.
         """
-        cache_gib = self.cache_gib or self.budget.cache_gib
+        cache_gib = self.cache_gib or self.device_budget.cache_gib
         self.policy.sampler_settings = SamplerSettings(
-            self.sample_batch_size, cache_gib, self.compile_decoding, self.budget.resident
+            self.sample_batch_size, cache_gib, self.compile_decoding, self.device_budget.resident
         )
         advice = f"Lower --model.cache_gib (now {cache_gib:.2g}) or --model.sample_batch_size."
         with memory_advice("while sampling", advice), sharding.gathered(self.policy), self.policy.sampler() as sampler:

@@ -48,6 +48,7 @@ class TreeSampler(Sampler):
         self._decoder: Decoder | None = None
         self._finished: dict[int, Sample] = {}
         self._tickets = count()
+        self._drafts, self._next_join = Drafts(), 0
 
     @property
     def decoder(self) -> Decoder:
