@@ -142,7 +142,7 @@ def main() -> int:
             failed |= bool(code)
             print(json.dumps(row), file=file, flush=True)
             print(f"{part}: {'FAILED ' if code else ''}{summary}", flush=True)
-    print(*verdicts(results), sep="\n")
+    print("A rehearsal's figures mean nothing." if options.rehearse else "\n".join(verdicts(results)))
     return int(failed)
 
 
