@@ -72,7 +72,12 @@ def time_one(name: str, folder: str, rehearse: bool) -> dict[str, Any]:
     module = GRPO(str(model), max_new_tokens=case.reply_tokens, **case.options or {})
     data = EnvironmentDataModule(growth.Digits(case.turns), tasks_per_step=case.tasks, dev_size=1, seed=0)
     result = timed_fit(module, data, case.steps, machine.precision(), never_stop=True)
-    return {"median": median(result["seconds"]), "budget": module.device_budget._asdict(), **result, **machine.describe()}
+    return {
+        "median": median(result["seconds"]),
+        "budget": module.device_budget._asdict(),
+        **result,
+        **machine.describe(),
+    }
 
 
 def run(command: list[Any], seconds: float) -> tuple[int, str]:
