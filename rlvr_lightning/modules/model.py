@@ -154,7 +154,7 @@ class ModelModule(LightningModule):
             allocator.keep_freed_memory()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.data.seed if trainer else 0)  # every rank must draw the same adapter
-            model, tokenizer = self._load(device, narrow=bool(trainer and trainer.precision == "bf16-mixed"))
+            model, tokenizer = self._load(device, narrow=bool(trainer) and narrow)
         self.policy = Policy(model).to(device)
         network = self.policy.network
         self.chat = Chat(tokenizer, network.generation_config.eos_token_id)

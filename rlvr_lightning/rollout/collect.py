@@ -129,9 +129,6 @@ class _Recorder(Player):
             return self.player.stream(environment, episodes)
         return enumerate(self.player.reply(environment, episodes))
 
-    def forget(self) -> None:
-        self.player.forget()
-
 
 def _conversations(episode: Episode) -> list[list[Message]]:
     """The whole conversation if the player saw all of it; otherwise each turn as the player saw it."""

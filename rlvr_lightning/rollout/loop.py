@@ -18,18 +18,15 @@ def play(environment: Environment, player: Player, episodes: list[Episode]) -> l
 def unroll(environment: Environment, player: Player, episodes: Sequence[Episode]) -> None:
     """Play all episodes at once, so that the player can batch its work. Each goes on as soon as it has a reply."""
     queue = [episode for episode in episodes if begin(environment, episode)]
-    try:
-        for episode, turn in player.serve(environment, queue):
-            if turn is None:
-                episode.out_of_room = True
-                if not episode.turns:  # scoring can then count on a reply
-                    episode.turns.append(Turn(episode.messages, ""))
-                continue
-            episode.turns.append(turn)
-            if _hear(environment, episode, episode.replies):
-                queue.append(episode)
-    finally:
-        player.forget()
+    for episode, turn in player.serve(environment, queue):
+        if turn is None:
+            episode.out_of_room = True
+            if not episode.turns:  # scoring can then count on a reply
+                episode.turns.append(Turn(episode.messages, ""))
+            continue
+        episode.turns.append(turn)
+        if _hear(environment, episode, episode.replies):
+            queue.append(episode)
 
 
 def begin(environment: Environment, episode: Episode) -> bool:

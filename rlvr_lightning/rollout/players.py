@@ -21,9 +21,6 @@ class Player:
             queue.clear()
             yield from zip(episodes, self.reply(environment, episodes), strict=True)
 
-    def forget(self) -> None:
-        """Drop whatever was kept from turn to turn: the episodes are over."""
-
 
 class SolverPlayer(Player):
     """The environment's own teacher."""

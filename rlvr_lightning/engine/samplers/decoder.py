@@ -1,7 +1,6 @@
 """Runs the model for the tree's sampler: over prompts, and over one position of all rows."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -50,9 +49,9 @@ class Decoder:
 
         nodes = list(pending)
         hidden: dict[int, Tensor] = {}
-        cuts = [*range(0, len(nodes), PREFILL_TOKENS), len(nodes)]
-        for start, stop in pairwise(cuts):
-            subtree = Subtree(cache.tree, nodes[start:stop], ends | {nodes[stop - 1]})
+        for start in range(0, len(nodes), PREFILL_TOKENS):
+            chunk = nodes[start : start + PREFILL_TOKENS]
+            subtree = Subtree(cache.tree, chunk, ends | {chunk[-1]})
             output = hidden_states(self.model, Branches(subtree, CachedPast(cache, subtree), cache.device))
             hidden.update(zip(subtree.ends, output[[subtree.rows[node] for node in subtree.ends]], strict=True))
         return self._logits(torch.stack([hidden[path[-1]] for path in paths])), len(nodes)
