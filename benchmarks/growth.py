@@ -26,7 +26,7 @@ from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.environments import Environment, Episode, Message, Score, Task
 from rlvr_lightning.modules import CISPO, GRPO
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # a small tokenizer, with a token for each digit
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))  # a small tokenizer, with a token for each digit
 
 from tiny import make_tokenizer
 

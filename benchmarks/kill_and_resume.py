@@ -13,16 +13,18 @@ import time
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the small model, its task, and processes that start fast
+sys.path.append(
+    str(Path(__file__).parents[1] / "tests/helpers")
+)  # the small model, its task, and processes that start fast
 
 from processes import Process, command
 
 
 def kill_and_resume(root: Path, model: str, kills: int, seed: int) -> dict:
-    from runs import differences, lines, recipe
+    from small_runs import differences, lines, recipe
 
-    from rlvr_lightning.callbacks.folder import step_of
-    from rlvr_lightning.checkpoints import read_checkpoint
+    from rlvr_lightning.runs.checkpoints import read_checkpoint
+    from rlvr_lightning.runs.folder import step_of
 
     rng, steps, whole, broken = random.Random(seed), 5 * kills, root / "whole", root / "broken"
     fit = ["fit", *recipe(model, beta=0.1), "--trainer.max_steps", steps, "--trainer.val_check_interval", 4]

@@ -12,11 +12,13 @@ import tempfile
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the small model, its task, and processes that start fast
+sys.path.append(
+    str(Path(__file__).parents[1] / "tests/helpers")
+)  # the small model, its task, and processes that start fast
 
 from lightning.pytorch import Callback
 from processes import command, two_ranks
-from runs import recipe
+from small_runs import recipe
 from tiny import Letters, save_model
 
 from rlvr_lightning.engine.samplers.weights import COPY_UP_TO

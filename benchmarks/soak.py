@@ -14,13 +14,13 @@ from pathlib import Path
 from statistics import fmean, median
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the small model and its task
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))  # the small model and its task
 
 import psutil
 import torch
 from lightning.pytorch import Callback
 from processes import command
-from runs import recipe
+from small_runs import recipe
 from tiny import save_model
 
 POCKET = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "initializer_range": 0.02}

@@ -22,7 +22,8 @@ def replacing(path: str | Path) -> Iterator[Path]:
     path = Path(path).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     # Fixed names, so that the next write clears whatever a killed one left.
-    draft, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    draft = path.with_name(f".{path.name}.partial")
+    old = path.with_name(f".{path.name}.old")
     _remove(draft)
     try:
         yield draft

@@ -10,7 +10,9 @@ from lightning.pytorch import Callback, Trainer
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.modules.policy_gradient import equal_rewards
 
-MOST_GROUPS, MOST_REPLIES, NEARLY_ALL = 0.75, 0.5, 0.9
+MOST_GROUPS = 0.75
+MOST_REPLIES = 0.5
+NEARLY_ALL = 0.9
 SHORT = 50  # characters: too few to hold any reasoning
 ANSWER = re.compile(r"<answer>|<move>|\\boxed\{")
 
@@ -33,7 +35,8 @@ class CollapseWarnings(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if "groups" not in outputs:
             return
-        metrics, groups = outputs["metrics"], outputs["groups"]
+        metrics = outputs["metrics"]
+        groups = outputs["groups"]
         names = pl_module.data.environment.objective, "accuracy", "win", "reward"
         score = next(name for name in names if f"train/{name}" in metrics)
         measures = {
@@ -57,7 +60,8 @@ class CollapseWarnings(Callback):
 
     def _findings(self, score: str) -> dict[str, str]:
         first, now = ({key: fmean(s[key] for s in steps) for key in steps[0]} for steps in (self._first, self._recent))
-        mastered, found = NEARLY_ALL <= now["score"] <= 1, {}
+        mastered = NEARLY_ALL <= now["score"] <= 1
+        found = {}
         if now["reasoning"] < min(SHORT, self._most_reasoning / 5) and self._most_reasoning > SHORT:
             found["reasoning"] = (
                 f"the reasoning has vanished. Replies have {now['reasoning']:.0f} characters before the answer, down "
@@ -94,8 +98,10 @@ class CollapseWarnings(Callback):
         return {"told": self.told, "first": self._first, "recent": self._recent, "reasoning": self._most_reasoning}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.told, self._most_reasoning = list(state_dict["told"]), state_dict["reasoning"]
-        self._first, self._recent = state_dict["first"], state_dict["recent"]
+        self.told = list(state_dict["told"])
+        self._most_reasoning = state_dict["reasoning"]
+        self._first = state_dict["first"]
+        self._recent = state_dict["recent"]
 
 
 def _reasoning(reply: str) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from rlvr_lightning.callbacks.folder import EVALUATIONS, evaluation_folder, run_folder
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.saving import Checkpoints
 from rlvr_lightning.environments import Episode, Task
@@ -17,6 +16,7 @@ from rlvr_lightning.files import copy_file, write_json
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.rollout.evaluation import Evaluation, evaluate
 from rlvr_lightning.rollout.metrics import HIGH, LOW, pass_at_k
+from rlvr_lightning.runs.folder import EVALUATIONS, evaluation_folder, run_folder
 from rlvr_lightning.seeds import derive
 
 DEFAULT_INTERVAL = 50
@@ -44,7 +44,10 @@ class GreedyEval(Callback):
         require(keep >= 1, "--eval.keep must be at least 1.")
         require(max_new_tokens is None or max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")
         require(samples >= 0 and temperature > 0, "--eval.samples must be 0 or more, and --eval.temperature above 0.")
-        self.max_new_tokens, self.samples, self.temperature, self.keep = max_new_tokens, samples, temperature, keep
+        self.max_new_tokens = max_new_tokens
+        self.samples = samples
+        self.temperature = temperature
+        self.keep = keep
         self.history: dict[int, dict[str, float]] = {}  # metrics by step
         self.best_step: int | None = None
         self.objective = "reward"
@@ -97,10 +100,12 @@ class GreedyEval(Callback):
 
     def _during_fit(self, trainer: Trainer, module: ModelModule) -> None:
         try:
-            result, step = self._evaluate(trainer, module, module.data.dev_tasks, "dev"), trainer.global_step
+            result = self._evaluate(trainer, module, module.data.dev_tasks, "dev")
+            step = trainer.global_step
         except _Interrupted:
             return
-        self.history[step], saved_best = result.metrics, self.best_step
+        self.history[step] = result.metrics
+        saved_best = self.best_step
         objective = module.data.environment.objective
         self.objective = objective if objective in result.metrics else "reward"
         if self.best_step is None or self._rank(step) > self._rank(self.best_step):
@@ -132,7 +137,8 @@ class GreedyEval(Callback):
             result.write(folder / split if self.history and (folder / EVALUATIONS).is_dir() else folder)
 
     def _evaluate(self, trainer: Trainer, module: ModelModule, tasks: list[Task], split: str) -> Evaluation:
-        environment, bar = module.data.environment, trainer.progress_bar_callback
+        environment = module.data.environment
+        bar = trainer.progress_bar_callback
 
         def play(episodes: list[Episode], temperature: float) -> list[Episode]:
             if trainer.state.fn == "fit" and self._saver and self._saver.interrupted(trainer):
@@ -164,7 +170,8 @@ class GreedyEval(Callback):
         return {"history": history, "best_step": self.best_step, "objective": self.objective}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history, self.best_step = dict(state_dict["history"]), state_dict["best_step"]
+        self.history = dict(state_dict["history"])
+        self.best_step = state_dict["best_step"]
         self.objective = state_dict["objective"]
 
 

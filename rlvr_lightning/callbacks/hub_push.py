@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
 
-from rlvr_lightning.callbacks import hub
-from rlvr_lightning.callbacks.export import export
-from rlvr_lightning.callbacks.folder import BEST, LAST, run_folder
 from rlvr_lightning.callbacks.saving import Checkpoints, link
-from rlvr_lightning.checkpoints import read_checkpoint
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.strategy import from_all_ranks
+from rlvr_lightning.runs import hub
+from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.runs.export import export
+from rlvr_lightning.runs.folder import BEST, LAST, run_folder
 
 RETRY_SECONDS = (2.0, 10.0, 60.0)
 STAGE = ".hub"
@@ -50,8 +50,12 @@ class HubPush(Callback):
         require(weights in ("best", "latest"), "--hub.weights must be best or latest.")
         if repo_id is not None:
             hub.check_name(repo_id)
-        self.repo_id, self.every_n_steps, self.weights = repo_id, every_n_steps, weights
-        self.adapter, self.checkpoint, self.private = adapter, checkpoint, private
+        self.repo_id = repo_id
+        self.every_n_steps = every_n_steps
+        self.weights = weights
+        self.adapter = adapter
+        self.checkpoint = checkpoint
+        self.private = private
         self._active = self._due = False
         self._pushed: list[int] = []  # the steps of the files in the latest push that arrived
         self._thread: threading.Thread | None = None
@@ -74,7 +78,9 @@ class HubPush(Callback):
                 problem = str(error)
         problem = from_all_ranks(problem)[0]  # so that all ranks stop together
         require(not problem, problem)
-        self._active, self._pushed, self._cancelled = True, [], threading.Event()
+        self._active = True
+        self._pushed = []
+        self._cancelled = threading.Event()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._active and self.every_n_steps and trainer.global_step % self.every_n_steps == 0:
@@ -92,7 +98,9 @@ class HubPush(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """It comes after on_fit_end, so the run's own files are complete whatever the network does."""
-        active, self._active, self._due = self._active, False, False
+        active = self._active
+        self._active = False
+        self._due = False
         if active and trainer.is_global_zero:
             log.info(f"Waiting for the last push to {self.repo_id}.")
             if self._thread:

@@ -10,9 +10,9 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 from rich.console import Console
 
-from rlvr_lightning.callbacks.scores import cell
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout.metrics import solved
+from rlvr_lightning.runs.scores import cell
 
 LINE_SECONDS = 5  # the least time between two plain lines
 
@@ -86,7 +86,9 @@ class Progress(ProgressBar):
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self._bar:
             self._bar.stop()
-        self._bar, self._rows, self._marks = None, {}, {}
+        self._bar = None
+        self._rows = {}
+        self._marks = {}
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")

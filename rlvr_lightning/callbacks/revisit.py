@@ -27,7 +27,8 @@ class Revisit(Callback):
     def __init__(self, below: float = 0.5, share: float = 0.25, capacity: int = 256) -> None:
         require(0 < share < 1, "The share of Revisit must be above 0 and below 1, so that new tasks still come.")
         require(capacity >= 1, "The capacity of Revisit must be at least 1.")
-        self.below, self.share = below, share
+        self.below = below
+        self.share = share
         self.waiting: deque[Task] = deque(maxlen=capacity)
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:

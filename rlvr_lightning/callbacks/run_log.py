@@ -10,13 +10,15 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from rlvr_lightning.callbacks.folder import run_folder
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import json_line
 from rlvr_lightning.rollout.evaluation import prediction
+from rlvr_lightning.runs.folder import run_folder
 
-METRICS, EPISODES = "metrics.jsonl", "episodes.jsonl"
-SAMPLES_EVERY, SAMPLES = 10, 4
+METRICS = "metrics.jsonl"
+EPISODES = "episodes.jsonl"
+SAMPLES_EVERY = 10
+SAMPLES = 4
 
 
 class RunLog(Callback):
@@ -31,7 +33,8 @@ class RunLog(Callback):
         require(
             groups >= 0 and every_n_steps >= 1, "--log.groups must be 0 or more, and --log.every_n_steps 1 or more."
         )
-        self.groups, self.every_n_steps = groups, every_n_steps
+        self.groups = groups
+        self.every_n_steps = every_n_steps
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero:
@@ -47,7 +50,8 @@ class RunLog(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not trainer.is_global_zero:
             return
-        step, folder = trainer.global_step, run_folder(trainer)
+        step = trainer.global_step
+        folder = run_folder(trainer)
         _append(folder / METRICS, [{"step": step, **outputs["metrics"]}])
         if "groups" not in outputs or (step % self.every_n_steps and step > 1):
             return

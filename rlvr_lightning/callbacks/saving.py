@@ -11,12 +11,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from rlvr_lightning.callbacks.export import export
-from rlvr_lightning.callbacks.folder import BEST, EVALUATIONS, LAST, MODEL, run_folder, step_of
-from rlvr_lightning.checkpoints import read_checkpoint
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import copy_file, replacing
 from rlvr_lightning.modules.strategy import from_all_ranks, is_rank_zero
+from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.runs.export import export
+from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, run_folder, step_of
 
 # SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -50,10 +50,13 @@ class Checkpoints(Checkpoint):
 
     def request(self, best: bool) -> None:
         """Save once the other callbacks have had their turn. Lightning calls `Checkpoint` callbacks last."""
-        self._due, self._best = True, self._best or best
+        self._due = True
+        self._best = self._best or best
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.signal, self._heard, self.saved_step = 0, 0, None
+        self.signal = 0
+        self._heard = 0
+        self.saved_step = None
         require(
             len(set(from_all_ranks(trainer.ckpt_path is None))) == 1,
             "Only some nodes have the checkpoint to resume from. Put the run on a file system that all can read.",

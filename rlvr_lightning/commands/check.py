@@ -9,7 +9,6 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
 from rlvr_lightning.environments import Environment, Episode, Task
 from rlvr_lightning.errors import printable, require
@@ -19,10 +18,12 @@ from rlvr_lightning.modules.policy_gradient import Group, equal_rewards
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.metrics import means
 from rlvr_lightning.seeds import derive, seeded
+from rlvr_lightning.workflows.settings import Settings
 
 MEASURED = 500  # prompts of each split whose tokens are counted
 GENERATED = 32  # fewer of those that have to be made, since a generator can be slow
-SHOWN, SHOWN_CHARACTERS = 3, 2000
+SHOWN = 3
+SHOWN_CHARACTERS = 2000
 TRIALS = 4
 
 
@@ -32,7 +33,8 @@ def _arguments(parser: ArgumentParser) -> None:
 
 def main(argv: list[str]) -> None:
     settings = Settings("check", argv, _arguments)
-    data, count = settings.data, settings.config.tasks
+    data = settings.data
+    count = settings.config.tasks
     require(count >= 1, "--tasks must be at least 1.")
     samples = isinstance(settings.module, PolicyGradient)
     require(
@@ -40,8 +42,10 @@ def main(argv: list[str]) -> None:
         "SFT learns from conversations. Set --data ConversationDataModule.",
     )
     data.setup("fit")
-    module, environment = settings.loaded_module(), data.environment
-    train, dev = _training_tasks(data, count), data.dev_tasks[:MEASURED]
+    module = settings.loaded_module()
+    environment = data.environment
+    train = _training_tasks(data, count)
+    dev = data.dev_tasks[:MEASURED]
     limit = module.max_new_tokens if samples else settings.config.eval.max_new_tokens or module.max_new_tokens
     problems = [] if samples else list(_conversations(module, train, limit))
     tasks = (train if samples else dev)[:count]

@@ -7,17 +7,24 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from rlvr_lightning.callbacks.scores import print_scores
-from rlvr_lightning.commands.players import add_player_arguments, open_player, other_player, player_name, progress_lines
-from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.datamodules import ConversationDataModule
 from rlvr_lightning.datamodules.conversation import Imitation
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import json_line
 from rlvr_lightning.rollout.collect import Filter, collect
+from rlvr_lightning.runs.scores import print_scores
 from rlvr_lightning.seeds import derive
+from rlvr_lightning.workflows.players import (
+    add_player_arguments,
+    open_player,
+    other_player,
+    player_name,
+    progress_lines,
+)
+from rlvr_lightning.workflows.settings import Settings
 
-GENERATED_COUNT, MAX_COUNT = 200, 1_000_000
+GENERATED_COUNT = 200
+MAX_COUNT = 1_000_000
 PACE = ("api_key_env", "concurrency", "retries", "timeout")  # an endpoint's settings that do not shape its replies
 
 
@@ -35,7 +42,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def check(settings: Settings) -> None:
     """All that can be checked without reading tasks or loading a model."""
-    config, data = settings.config, settings.data
+    config = settings.config
+    data = settings.data
     for text in config.filters:
         Filter(text)
     require(config.count is None or 1 <= config.count <= MAX_COUNT, f"--count must be from 1 to {MAX_COUNT:,}.")
@@ -53,7 +61,8 @@ def check(settings: Settings) -> None:
 def main(argv: list[str]) -> None:
     settings = Settings("collect", argv, add_arguments)
     check(settings)
-    config, data = settings.config, settings.data
+    config = settings.config
+    data = settings.data
     identity = _identity(settings)
     tasks = data.train_pool
     if tasks is None:
@@ -77,13 +86,16 @@ def main(argv: list[str]) -> None:
 
 def _identity(settings: Settings) -> dict[str, Any]:
     """Whatever shapes the replies and their rewards. Files count by their tasks, so that they may move."""
-    name, config, data = player_name(settings), settings.config, settings.resolved["data"]
+    name = player_name(settings)
+    config = settings.config
+    data = settings.resolved["data"]
     identity = {"player": name, "data": data["class_path"]}
     identity |= {f"data.{key}": value for key, value in data.get("init_args", {}).items() if not key.endswith("_file")}
     if name == "endpoint":
         identity |= {f"endpoint.{key}": value for key, value in config.endpoint.items() if key not in PACE}
     if name == "model":
-        model, checkpoint = settings.resolved["model"]["init_args"], settings.checkpoint
+        model = settings.resolved["model"]["init_args"]
+        checkpoint = settings.checkpoint
         keys = "model_name_or_path", "adapter", "quantization", "max_new_tokens", "max_episode_tokens"
         identity |= {f"model.{key}": model.get(key) for key in keys} | {"temperature": config.temperature}
         identity["ckpt_path"] = checkpoint and [Path(str(settings.ckpt_path)).resolve(), checkpoint["global_step"]]

@@ -7,13 +7,13 @@ from typing import Any
 import transformers
 from jsonargparse import ArgumentParser
 
-from rlvr_lightning.callbacks import hub
-from rlvr_lightning.callbacks.export import check_export, export, is_replaceable, write_manifest
-from rlvr_lightning.checkpoints import KEY
-from rlvr_lightning.commands.settings import parse, plain_parser
-from rlvr_lightning.commands.stored import open_checkpoint, stored_config
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.files import replacing
+from rlvr_lightning.runs import hub
+from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.export import check_export, export, is_replaceable, write_manifest
+from rlvr_lightning.runs.stored import open_checkpoint, stored_config
+from rlvr_lightning.workflows.settings import parse, plain_parser
 
 
 def make_parser() -> ArgumentParser:
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> None:
 
 
 def _space(checkpoint: dict[str, Any], folder: Path, given: Any) -> None:
-    from rlvr_lightning.commands.space import write_space
+    from rlvr_lightning.runs.space import write_space
 
     record = checkpoint[KEY]  # a Space plays with the stored settings, which an exported model has no use for
     record["config"] = stored_config(checkpoint, given.ckpt_path, "export", given.trust_checkpoint)

@@ -8,17 +8,18 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from rlvr_lightning.callbacks import Checkpoints, GreedyEval
-from rlvr_lightning.callbacks.folder import BEST, LAST, MODEL
-from rlvr_lightning.callbacks.scores import print_scores
-from rlvr_lightning.commands.running import running, write_config
-from rlvr_lightning.commands.settings import Settings
+from rlvr_lightning.runs.folder import BEST, LAST, MODEL
+from rlvr_lightning.runs.scores import print_scores
+from rlvr_lightning.workflows.running import running, write_config
+from rlvr_lightning.workflows.settings import Settings
 
 OUTPUT = "The run's folder. If it has a last.ckpt the run carries on from there, so a restarted job loses nothing."
 
 
 class Announce(Callback):
     def __init__(self, settings: Settings, folder: Path) -> None:
-        self.settings, self.folder = settings, folder
+        self.settings = settings
+        self.folder = folder
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero:
@@ -45,12 +46,14 @@ def main(argv: list[str]) -> int:
     if output and (output / LAST).exists():
         argv = [*argv, "--ckpt_path", str(output / LAST)]
     settings = Settings("fit", argv, lambda parser: parser.add_argument("--output", type=str | None, help=OUTPUT))
-    module, data = settings.module, settings.data
+    module = settings.module
+    data = settings.data
     data.setup("fit")
     if settings.checkpoint and (state := settings.checkpoint.get(type(data).__qualname__)):
         data.load_state_dict(state)  # a changed file is found before the model loads
     with running(settings, output) as (trainer, folder):
-        callbacks, resume = vars(trainer)["callbacks"], _command("fit", folder / LAST, settings)
+        callbacks = vars(trainer)["callbacks"]
+        resume = _command("fit", folder / LAST, settings)
         callbacks.insert(0, Announce(settings, folder))
         try:
             trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path)
@@ -67,7 +70,9 @@ def main(argv: list[str]) -> int:
     if saver.signal:
         print(f"\nSaved step {trainer.global_step}. To resume:\n  {resume}")
         return 128 + saver.signal
-    first, best, last = min(scores.history), scores.best_step or 0, max(scores.history)
+    first = min(scores.history)
+    best = scores.best_step or 0
+    last = max(scores.history)
     columns = {"before": first, f"best (step {best})": best} | ({} if last == best else {f"last (step {last})": last})
     print()
     print_scores({title: scores.history[step] for title, step in columns.items()})

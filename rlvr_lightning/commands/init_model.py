@@ -9,11 +9,11 @@ import torch
 from jsonargparse import ArgumentParser
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedConfig
 
-from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import replacing
 from rlvr_lightning.rollout.vocabulary import MIN_SIZE, texts_of, train_tokenizer
+from rlvr_lightning.workflows.settings import Settings
 
 TASKS = 200  # that the tokenizer learns from
 MAX_WEIGHTS = 500_000_000
@@ -93,7 +93,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(argv: list[str]) -> None:
     settings = Settings("init-model", argv, add_arguments)
-    size, output = Size(**settings.config.size.as_dict()), Path(settings.config.output).resolve()
+    size = Size(**settings.config.size.as_dict())
+    output = Path(settings.config.output).resolve()
     require(
         not output.exists() or (output != Path.cwd() and _replaceable(output)),
         f"{settings.config.output} is in use, or holds what init-model did not write. Choose another --output.",

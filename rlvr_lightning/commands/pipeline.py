@@ -18,15 +18,17 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlvr_lightning import cli
-from rlvr_lightning.callbacks.folder import BEST, MODEL, evaluation_folder
 from rlvr_lightning.callbacks.saving import link
-from rlvr_lightning.callbacks.scores import print_scores
 from rlvr_lightning.commands.collect import PACE
-from rlvr_lightning.commands.stages import Stage, flag_words, read_stages, referred, resolve
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import replacing, write_json, write_text
+from rlvr_lightning.runs.folder import BEST, MODEL, evaluation_folder
+from rlvr_lightning.runs.scores import print_scores
+from rlvr_lightning.workflows.stages import Stage, flag_words, read_stages, referred, resolve
 
-STAGES, DONE, METRICS = "stages", "done.json", "metrics.json"
+STAGES = "stages"
+DONE = "done.json"
+METRICS = "metrics.json"
 OUTPUTS = {"init-model": MODEL, "collect": "conversations.jsonl", "fit": "run", "export": "export"}
 # Settings that change how a stage runs and not what it makes. A stage goes on from where it was when they change.
 NEUTRAL = (
@@ -87,7 +89,8 @@ class Pipeline:
     """Each stage works in a folder named after its settings and inputs, so that no change destroys finished work."""
 
     def __init__(self, root: Path, stages: dict[str, Stage]) -> None:
-        self.root, self.stages = root, stages
+        self.root = root
+        self.stages = stages
         self.outputs: dict[str, Path] = {}
         self.contents: dict[str, str] = {}
 
@@ -106,7 +109,8 @@ class Pipeline:
             output = _output(stage, folder)
             done = Done(_digest(settings), output.relative_to(folder).as_posix(), _contents(output))
             write_json(folder / DONE, asdict(done))
-        self.outputs[stage.name], self.contents[stage.name] = folder / done.output, done.contents
+        self.outputs[stage.name] = folder / done.output
+        self.contents[stage.name] = done.contents
         return 0
 
     def _meaning(self, key: str, value: Any) -> Any:
@@ -143,7 +147,8 @@ class Pipeline:
     def conclude(self) -> None:
         """The last fit gives the model. Its scores are those of the last stage that scored it."""
         scores: dict[str, dict[str, float]] = {}
-        final, metrics = None, None
+        final = None
+        metrics = None
         for name, stage in self.stages.items():
             output = self.outputs[name]
             if stage.command in ("fit", "validate", "test"):
@@ -152,7 +157,8 @@ class Pipeline:
                     scores["before"] = json.loads(start.read_text())
                 scores[name] = json.loads(output.with_name(METRICS).read_text())
                 if stage.command == "fit":
-                    final, metrics = name, scores[name]
+                    final = name
+                    metrics = scores[name]
                 elif final is None or (final in stage.inputs.values() and stage.config["player"] == "model"):
                     metrics = scores[name]
         write_json(self.root / "stages.json", {name: self._summary(name, scores) for name in self.stages})

@@ -6,10 +6,10 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.commands.validate import prepare_data
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import import_extra, require
+from rlvr_lightning.workflows.settings import Settings
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,8 +5,6 @@ from typing import Any, Literal
 
 from jsonargparse import ArgumentParser
 
-from rlvr_lightning.callbacks.scores import print_scores
-from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.commands.validate import prepare_data
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Episode, Turn
@@ -14,6 +12,8 @@ from rlvr_lightning.environments.cells import row_id
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.metrics import summarize
+from rlvr_lightning.runs.scores import print_scores
+from rlvr_lightning.workflows.settings import Settings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,7 +30,9 @@ def main(argv: list[str]) -> None:
     settings = Settings("score", argv, add_arguments)
     rows = list(read_rows(settings.config.predictions))
     prepare_data(settings)
-    data, split, first = settings.data, settings.config.split, row_id(rows[0][1])
+    data = settings.data
+    split = settings.config.split
+    first = row_id(rows[0][1])
     if split is None and all(task["id"] != first for task in data.dev_tasks):
         split = "test" if any(task["id"] == first for task in data.test_tasks) else "dev"
     split = split or "dev"

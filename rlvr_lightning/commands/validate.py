@@ -4,15 +4,15 @@ from functools import partial
 from pathlib import Path
 
 from rlvr_lightning.callbacks import GreedyEval
-from rlvr_lightning.callbacks.folder import new_folder
-from rlvr_lightning.callbacks.scores import print_scores
-from rlvr_lightning.checkpoints import KEY
-from rlvr_lightning.commands.players import add_player_arguments, other_player, player_name, progress_lines
-from rlvr_lightning.commands.running import running, write_config
-from rlvr_lightning.commands.settings import Settings
 from rlvr_lightning.errors import log
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.evaluation import evaluate
+from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.folder import new_folder
+from rlvr_lightning.runs.scores import print_scores
+from rlvr_lightning.workflows.players import add_player_arguments, other_player, player_name, progress_lines
+from rlvr_lightning.workflows.running import running, write_config
+from rlvr_lightning.workflows.settings import Settings
 
 
 def main(argv: list[str], command: str = "validate") -> None:
@@ -31,9 +31,11 @@ def main(argv: list[str], command: str = "validate") -> None:
 
 def _score_player(settings: Settings) -> None:
     """The solver, the random player and an endpoint need no trainer."""
-    player, data = other_player(settings), settings.data
+    player = other_player(settings)
+    data = settings.data
     prepare_data(settings)
-    tasks, show = data.test_tasks if settings.command == "test" else data.dev_tasks, progress_lines()
+    tasks = data.test_tasks if settings.command == "test" else data.dev_tasks
+    show = progress_lines()
     folder = new_folder(settings.config.trainer.default_root_dir, settings.command)
     try:
         play = partial(loop.play, data.environment, player)
@@ -53,7 +55,8 @@ def _report(title: str, metrics: dict[str, float], folder: Path) -> None:
 
 def prepare_data(settings: Settings) -> None:
     """Read the tasks. Where the files of the checkpoint's run are not on this machine, its own dev set serves."""
-    data, checkpoint = settings.data, settings.checkpoint
+    data = settings.data
+    checkpoint = settings.checkpoint
     if checkpoint and settings.command != "test":
         stored = checkpoint[KEY]["config"]["data"].get("init_args", {})
         files = {key: getattr(data, key) for key in ("train_file", "dev_file", "test_file")}

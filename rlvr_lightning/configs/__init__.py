@@ -4,7 +4,9 @@ from pathlib import Path
 
 from rlvr_lightning.errors import UserError
 
-FOLDER = Path(__file__).parent
+_HERE = Path(__file__).parent
+# The wheel carries a copy here. In a clone they are at the top level.
+FOLDER = _HERE if (_HERE / "quickstart.yaml").exists() else _HERE.parents[1] / "configs"
 
 
 def shipped() -> list[str]:

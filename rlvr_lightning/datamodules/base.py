@@ -53,8 +53,11 @@ class EnvironmentDataModule(LightningDataModule):
         _require_turns(environment)
         self.environment = environment
         self.tasks_per_step = tasks_per_step
-        self.train_file, self.dev_file, self.test_file = train_file, dev_file, test_file
-        self.dev_size, self.dev_seed = dev_size, dev_seed
+        self.train_file = train_file
+        self.dev_file = dev_file
+        self.test_file = test_file
+        self.dev_size = dev_size
+        self.dev_seed = dev_seed
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._order: tuple[int, list[int]] = (-1, [])
 
@@ -124,7 +127,8 @@ class EnvironmentDataModule(LightningDataModule):
 
     def train_tasks(self, step: int, draw: int = 0) -> list[Task]:
         """The tasks of a step (from 0). A step that wants more asks again with `draw` 1, 2, ..."""
-        pool, count = self.train_pool, self.tasks_per_step
+        pool = self.train_pool
+        count = self.tasks_per_step
         if pool is None:
             return self._generate(f"train-{step}.{draw}", count, self._held_out, self.seed)
         if draw:
@@ -176,7 +180,8 @@ class EnvironmentDataModule(LightningDataModule):
         return self._order[1]
 
     def _generate(self, name: str, count: int, taken: set[Hashable], seed: int) -> list[Task]:
-        rng, split = seeded(seed, name), name.partition("-")[0]
+        rng = seeded(seed, name)
+        split = name.partition("-")[0]
         found: dict[int, Task] = {}
         seen: set[Hashable] = set()
         for attempt in range(MAX_DRAWS):

@@ -36,7 +36,8 @@ class Imitation(Environment):
 
 def _message(message: Any) -> Message:
     require(isinstance(message, dict), "each message must be a {role, content} object.")
-    role, content = str(message["role"]).strip().lower(), message["content"]
+    role = str(message["role"]).strip().lower()
+    content = message["content"]
     require(role in ROLES, f"unknown role {message['role']!r}. Use {', '.join(ROLES)}.")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(part["text"] for part in content)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
-from rlvr_lightning.environments.countdown import SYSTEM_PROMPT, TIER_SHARES, Countdown
+from rlvr_lightning.environments.countdown.environment import SYSTEM_PROMPT, TIER_SHARES, Countdown
 
 
 class CountdownDataModule(EnvironmentDataModule):

@@ -57,18 +57,20 @@ class PromptDataModule(EnvironmentDataModule):
         require(dataset is None or not kwargs.get("train_file"), "Set --data.dataset or --data.train_file, not both.")
         require(not dev_split or dataset is not None, "--data.dev_split needs --data.dataset.")
         require(not (dev_split and kwargs.get("dev_file")), "Set --data.dev_split or --data.dev_file, not both.")
-        prompts, source = (
-            Prompts(rewards, true_score, system_prompt, prompt_column, conversational, time_limit),
-            dataset,
-        )
+        prompts = Prompts(rewards, true_score, system_prompt, prompt_column, conversational, time_limit)
+        source = dataset
         # Lightning takes the hyper-parameters from these variables, and a checkpoint may hold only plain data.
-        rewards, kwargs = _plain(rewards), _plain(kwargs)
+        rewards = _plain(rewards)
+        kwargs = _plain(kwargs)
         dataset = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
         super().__init__(prompts, **kwargs)
         self.save_hyperparameters(logger=False)
-        self.dataset, self.dataset_config = dataset or source, dataset_config
-        self.train_split, self.dev_split = train_split, dev_split
-        self._prompts, prompts.progress = prompts, self._progress
+        self.dataset = dataset or source
+        self.dataset_config = dataset_config
+        self.train_split = train_split
+        self.dev_split = dev_split
+        self._prompts = prompts
+        prompts.progress = self._progress
 
     def setup(self, stage: str) -> None:
         self._prompts.worker.start()
@@ -113,7 +115,8 @@ class PromptDataModule(EnvironmentDataModule):
     def _loaded(self) -> Any:
         if not isinstance(self.dataset, str):
             return self.dataset
-        library, folder = import_extra("datasets", "data"), Path(self.dataset)
+        library = import_extra("datasets", "data")
+        folder = Path(self.dataset)
         require(not folder.is_file(), f"{folder} is a file. Give it as --data.train_file.")
         try:
             if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():

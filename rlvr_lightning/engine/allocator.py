@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 LARGEST_KEPT = 2**25  # bytes. Larger blocks seldom find a gap to reuse, and the heap would creep.
 
 

@@ -33,7 +33,8 @@ POINTERS = re.compile(
 
 def draw(policy: Policy, tokenizer: Any, processor: Mapping[str, bytes]) -> Blueprint:
     with tempfile.TemporaryDirectory() as name:
-        folder, network = Path(name), policy.network
+        folder = Path(name)
+        network = policy.network
         tokenizer.save_pretrained(folder)
         for file, data in processor.items():
             (folder / file).write_bytes(data)

@@ -53,7 +53,8 @@ def gpu_budget(
     if resident:
         for_cache = for_update = (spare - to_sample - to_update) / 2
     else:
-        for_cache, for_update = spare - to_sample, spare - to_update
+        for_cache = spare - to_sample
+        for_update = spare - to_update
     # A pool that grows holds its old tensors for a moment. An open prefix comes on top of a micro-batch.
     tokens = int(for_update / 2 / _bytes_per_token(model, narrow)) // 256 * 256
     least, most = GPU_MICRO_BATCH

@@ -60,7 +60,8 @@ def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, s
     bias = None if bias is None else bias.to(hidden.dtype)
     edges = torch.searchsorted(rows, torch.arange(0, len(hidden) + size, size, device=rows.device)).tolist()
     for index, start in enumerate(range(0, len(hidden), size)):
-        nodes, pairs = slice(start, start + size), slice(edges[index], edges[index + 1])
+        nodes = slice(start, start + size)
+        pairs = slice(edges[index], edges[index + 1])
         yield _Chunk(nodes, pairs, rows[pairs] - start, squash(linear(hidden[nodes], weight, bias)))
 
 
@@ -79,7 +80,9 @@ class _Head(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         weight = weight.to(hidden.dtype)
         ctx.save_for_backward(hidden, weight, bias, rows, tokens)
-        ctx.squash, ctx.temperature, ctx.with_entropy = squash, temperature, with_entropy
+        ctx.squash = squash
+        ctx.temperature = temperature
+        ctx.with_entropy = with_entropy
         chosen, entropy = (torch.zeros(len(x), device=hidden.device) for x in (rows, hidden))
         for nodes, pairs, local, logits in _chunks(hidden, weight, bias, rows, squash):
             logp = tempered(logits, temperature)

@@ -25,6 +25,7 @@ def is_plain_lora(layer: Any) -> bool:
 def lora(layer: Any, x: Tensor) -> Tensor:
     """What peft's layer computes, without its casts to fp32 and back."""
     y = layer.base_layer(x := x.to(compute_dtype(x)))
-    down, up = layer.lora_A[ADAPTER].weight.to(y.dtype), layer.lora_B[ADAPTER].weight.to(y.dtype)
+    down = layer.lora_A[ADAPTER].weight.to(y.dtype)
+    up = layer.lora_B[ADAPTER].weight.to(y.dtype)
     low = linear(x.flatten(0, -2), down)
     return torch.addmm(y.flatten(0, -2), low, up.T, alpha=layer.scaling[ADAPTER]).view_as(y)

@@ -122,7 +122,8 @@ class Policy(nn.Module):
         """
         kind = self.sampler_class or (TreeSampler if self.on_tree else PlainSampler)
         # It is put back only after a round that ends well, since a failure leaves requests behind.
-        sampler, self._sampler = self._sampler, None
+        sampler = self._sampler
+        self._sampler = None
         if sampler is None or type(sampler) is not kind or sampler.settings != self.sampler_settings:
             sampler = kind(self.network, self.sampler_settings)
         with self._fresh_casts():

@@ -115,7 +115,8 @@ class _Measuring(Branches):
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         if self.layer is None:
-            self.layer, self.largest = layer, float((q[:, 0].float() @ k[:, 0].float().T).abs().max()) * rule.scale
+            self.layer = layer
+            self.largest = float((q[:, 0].float() @ k[:, 0].float().T).abs().max()) * rule.scale
         return super().attend(layer, q, k, v, rule)
 
 
@@ -123,7 +124,8 @@ def _check_large_scores(model: PreTrainedModel, exact: bool) -> None:
     """Only one layer is sharpened and compared, since the layers after it would blow rounding up."""
     ids = _ids(model)
     hidden_states(model, walk := _walk(model, [ids], _Measuring))
-    layer, outputs = walk.layer, []
+    layer = walk.layer
+    outputs = []
     if not isinstance(getattr(layer, "scaling", None), float) or not walk.largest:
         return
     with ExitStack() as stack:
@@ -159,7 +161,8 @@ def _check_gradients(model: PreTrainedModel, traces: list[Trace], exact: bool) -
     trained = {
         name: weight for name, weight in model.named_parameters() if weight.requires_grad and weight not in tower
     }
-    plain, tree = _some_gradients(trained, on_plain_path), _some_gradients(trained, on_tree)
+    plain = _some_gradients(trained, on_plain_path)
+    tree = _some_gradients(trained, on_tree)
     if lost := [name for name in trained if name not in plain and ".experts." not in name]:  # few experts get a token
         log.warning(
             f"{len(lost)} of the model's tensors get no gradient and will not be trained, such as {lost[0]}. "
@@ -174,7 +177,8 @@ def _check_gradients(model: PreTrainedModel, traces: list[Trace], exact: bool) -
 
 def _some_gradients(weights: dict[str, nn.Parameter], backward: Callable[[], None]) -> dict[str, Tensor]:
     """Evenly spaced numbers of each gradient that `backward` computes. The weights are left without any."""
-    names, found = {weight: name for name, weight in weights.items()}, dict[str, Tensor]()
+    names = {weight: name for name, weight in weights.items()}
+    found = dict[str, Tensor]()
 
     def take(weight: Any) -> None:
         some = weight.grad.flatten()[:: weight.numel() // KEPT_OF_GRADIENT | 1].float()

@@ -28,7 +28,8 @@ class Reference:
                 self.frozen[name] = parameter.detach().clone()
                 parameter.copy_(other)
             else:
-                self.frozen[name], parameter.data = parameter.data, other.to(parameter.device)
+                self.frozen[name] = parameter.data
+                parameter.data = other.to(parameter.device)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -26,7 +26,8 @@ def gathered(policy: nn.Module) -> Iterator[None]:
     for unit in units:
         unit.unshard()
         # FSDP's hooks record the order of passes and prefetch by it, which would set ranks with uneven work apart.
-        unit._forward_pre_hooks, unit._forward_hooks = OrderedDict(), OrderedDict()
+        unit._forward_pre_hooks = OrderedDict()
+        unit._forward_hooks = OrderedDict()
     try:
         yield
     finally:

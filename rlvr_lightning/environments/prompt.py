@@ -35,7 +35,8 @@ class Prompts(Environment):
         self.true_score = names[0] if true_score is None and len(names) == 1 else true_score
         require(self.true_score in names, f"Set --data.true_score to the reward that picks best.ckpt: one of {names}.")
         self.objective = f"reward/{self.true_score}"
-        self.system_prompt, self.conversational = system_prompt, conversational
+        self.system_prompt = system_prompt
+        self.conversational = conversational
         self.prompt_columns = (prompt_column,) if prompt_column else PROMPT_COLUMNS
         self.progress: Callable[[], tuple[int, int]] | None = None  # the trainer's step and its max_steps
         self.worker = Worker(_Caller(self.rewards), time_limit)
@@ -68,7 +69,8 @@ class Prompts(Environment):
         return [self._combine(episode, parts) for episode, *parts in zip(episodes, *results, strict=True)]
 
     def _combine(self, episode: Episode, results: list[Result]) -> Score:
-        total, metrics = 0.0, {}
+        total = 0.0
+        metrics = {}
         for reward, (value, extras) in zip(self.rewards, results, strict=True):
             metrics.update({f"extra/{name}": extra for name, extra in extras.items()})
             if value is not None:

@@ -6,7 +6,8 @@ from functools import cache
 
 @cache
 def _markers(tag: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    name, flags = re.escape(tag), re.IGNORECASE | re.ASCII
+    name = re.escape(tag)
+    flags = re.IGNORECASE | re.ASCII
     return re.compile(f"<{name}>", flags), re.compile(f"</{name}>", flags)
 
 
@@ -17,7 +18,9 @@ def last_block(text: str, tag: str) -> str | None:
     """
     # One pattern for the whole block would take quadratic time on a text full of unclosed tags.
     opening, closing = _markers(tag)
-    found, place = None, 0
+    found = None
+    place = 0
     while (start := opening.search(text, place)) and (end := closing.search(text, start.end())):
-        found, place = text[start.end() : end.start()], end.end()
+        found = text[start.end() : end.start()]
+        place = end.end()
     return None if found is None else found.strip()

@@ -31,7 +31,8 @@ class Worker:
     """
 
     def __init__(self, function: Callable[..., Any], seconds: float | None) -> None:
-        self.function, self.seconds = function, seconds if hasattr(os, "fork") else None
+        self.function = function
+        self.seconds = seconds if hasattr(os, "fork") else None
         self._lock = threading.RLock()
         self._owner = 0  # the process whose child is running
 

@@ -21,7 +21,8 @@ class CISPO(PolicyGradient):
     def __init__(self, model_name_or_path: str, cap: float = 5.0, scale_rewards: bool = True, **kwargs: Any) -> None:
         super().__init__(model_name_or_path, **kwargs)
         require(cap >= 1, "--model.cap is the largest ratio itself, so it must be at least 1.")
-        self.cap, self.scale_rewards = cap, scale_rewards
+        self.cap = cap
+        self.scale_rewards = scale_rewards
 
     def advantages(self, rewards: Tensor) -> Tensor:
         return standardized(rewards) if self.scale_rewards else super().advantages(rewards)

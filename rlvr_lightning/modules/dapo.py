@@ -35,8 +35,10 @@ class DAPO(GRPO):
         require(max_draws >= 1, "--model.max_draws must be at least 1.")
         require(length_penalty >= 0, "--model.length_penalty is taken off the reward, so it must be 0 or more.")
         require(0 < penalty_share <= 1, "--model.penalty_share must be above 0 and at most 1.")
-        self.max_draws, self.mask_cut_off = max_draws, mask_cut_off
-        self.length_penalty, self.penalty_share = length_penalty, penalty_share
+        self.max_draws = max_draws
+        self.mask_cut_off = mask_cut_off
+        self.length_penalty = length_penalty
+        self.penalty_share = penalty_share
 
     def sample_groups(self, tasks: list[Task], draw: int = 0) -> list[Group]:
         groups = super().sample_groups(tasks, draw)
@@ -48,7 +50,8 @@ class DAPO(GRPO):
         return sorted(groups, key=self._teaches, reverse=True)[: len(tasks)]
 
     def rewards(self, group: Group) -> Tensor:
-        rewards, width = super().rewards(group), self.penalty_share * self.max_new_tokens
+        rewards = super().rewards(group)
+        width = self.penalty_share * self.max_new_tokens
         longest = rewards.new_tensor([max(turn.num_tokens for turn in episode.turns) for episode in group])
         return rewards - self.length_penalty * (1 - (self.max_new_tokens - longest) / width).clamp(0, 1)
 

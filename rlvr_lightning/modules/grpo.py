@@ -27,7 +27,8 @@ class GRPO(PolicyGradient):
         self, model_name_or_path: str, epsilon: float = 0.2, epsilon_high: float | None = None, **kwargs: Any
     ) -> None:
         super().__init__(model_name_or_path, **kwargs)
-        self.low, self.high = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+        self.low = 1 - epsilon
+        self.high = 1 + (epsilon if epsilon_high is None else epsilon_high)
         require(self.low <= 1 <= self.high, "--model.epsilon and --model.epsilon_high must be 0 or more.")
 
     def advantages(self, rewards: Tensor) -> Tensor:

@@ -65,10 +65,15 @@ class Learner(ModelModule):
         require(max_grad_norm is None or max_grad_norm > 0, "--model.max_grad_norm must be above 0, or null.")
         require(micro_batch_tokens is None or micro_batch_tokens >= 1, "--model.micro_batch_tokens must be at least 1.")
         self.automatic_optimization = False
-        self.learning_rate, self.warmup_steps, self.schedule = learning_rate, warmup_steps, schedule
-        self.decay_steps, self.final_rate_share = decay_steps, final_rate_share
-        self.optimizer_name, self.optimizer_args = optimizer, optimizer_args or {}
-        self.max_grad_norm, self.micro_batch_tokens = max_grad_norm, micro_batch_tokens
+        self.learning_rate = learning_rate
+        self.warmup_steps = warmup_steps
+        self.schedule = schedule
+        self.decay_steps = decay_steps
+        self.final_rate_share = final_rate_share
+        self.optimizer_name = optimizer
+        self.optimizer_args = optimizer_args or {}
+        self.max_grad_norm = max_grad_norm
+        self.micro_batch_tokens = micro_batch_tokens
         self.metrics: dict[str, float] = defaultdict(float)  # of the current step
         self._skipped = 0
 
@@ -182,9 +187,11 @@ class Learner(ModelModule):
 
     def update(self, batches: Sequence[Any], loss_of: Callable[[Any], Tensor], last: bool = True) -> None:
         """One optimizer step on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none."""
-        strategy, tower = self.trainer.strategy, tower_parameters(self.policy.network)
+        strategy = self.trainer.strategy
+        tower = tower_parameters(self.policy.network)
         parameters = [parameter for parameter in trained(self).values() if parameter not in tower]
-        sharded, total = isinstance(strategy, FullySharded), torch.zeros((), device=self.device)
+        sharded = isinstance(strategy, FullySharded)
+        total = torch.zeros((), device=self.device)
         idle = max(from_all_ranks(len(batches))) - len(batches) if sharded else 0
         with (
             self.timed("update"),
@@ -215,7 +222,8 @@ class Learner(ModelModule):
         norm = torch.nn.utils.get_total_norm(gradients).item()
         norm = math.hypot(*from_all_ranks(norm)) if sharded else norm
         if math.isfinite(norm):
-            self._skipped, self.metrics["grad_norm"] = 0, norm
+            self._skipped = 0
+            self.metrics["grad_norm"] = norm
             if self.max_grad_norm and norm > self.max_grad_norm:
                 torch._foreach_mul_(gradients, self.max_grad_norm / norm)
         else:

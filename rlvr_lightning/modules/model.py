@@ -17,7 +17,6 @@ from torch.nn.modules.module import _IncompatibleKeys
 from transformers import PreTrainedTokenizerBase
 
 from rlvr_lightning import __version__
-from rlvr_lightning.checkpoints import FORMAT, KEY, CheckpointFiles, without_secrets
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.engine import allocator, blueprint, loading, sharding, vision
 from rlvr_lightning.engine.budget import Budget, budget_of
@@ -37,6 +36,7 @@ from rlvr_lightning.modules.strategy import (
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.runs.checkpoints import FORMAT, KEY, CheckpointFiles, without_secrets
 
 
 class ModelModule(LightningModule):
@@ -90,12 +90,19 @@ class ModelModule(LightningModule):
         require(not quantization or lora_rank or adapter, "Quantized weights are frozen. Set --model.lora_rank too.")
         require(cache_gib is None or 0 < cache_gib < math.inf, "--model.cache_gib must be a number above 0, or null.")
         self.sampler_class = _sampler_class(sampler)
-        self.cache_gib, self.compile_decoding = cache_gib, compile_decoding
-        self.model_name_or_path, self.trust_remote_code = str(model_name_or_path), trust_remote_code
-        self.max_new_tokens, self.max_episode_tokens = max_new_tokens, max_episode_tokens
-        self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
-        self.adapter, self.quantization = adapter, quantization
-        self.activation_checkpointing, self.token_tree = activation_checkpointing, token_tree
+        self.cache_gib = cache_gib
+        self.compile_decoding = compile_decoding
+        self.model_name_or_path = str(model_name_or_path)
+        self.trust_remote_code = trust_remote_code
+        self.max_new_tokens = max_new_tokens
+        self.max_episode_tokens = max_episode_tokens
+        self.lora_rank = lora_rank
+        self.lora_alpha = lora_alpha
+        self.lora_targets = lora_targets
+        self.adapter = adapter
+        self.quantization = quantization
+        self.activation_checkpointing = activation_checkpointing
+        self.token_tree = token_tree
         self.sample_batch_size = sample_batch_size
         self.tokens_computed = 0  # by this rank's sampler, in the latest `play`
 
@@ -188,7 +195,8 @@ class ModelModule(LightningModule):
             self._origin, self._tower_left_out = self.record["origin"], self.record.get("tower_left_out", False)
             processor = blueprint.processor_of(self.record["blueprint"])
         else:
-            self._origin, has_tower = loading.origin(name), loading.has_tower(name, self.trust_remote_code)
+            self._origin = loading.origin(name)
+            has_tower = loading.has_tower(name, self.trust_remote_code)
             self._tower_left_out = has_tower and not vision.has_tower(self.policy.network.config)
             processor = vision.processor_files(name) if has_tower else {}
         self._blueprint = blueprint.draw(self.policy, tokenizer, processor)
@@ -198,7 +206,8 @@ class ModelModule(LightningModule):
             self.chat.set_date(date.fromisoformat(record["date"]))
 
     def _load(self, device: torch.device, narrow: bool) -> tuple[Any, Any]:
-        name, trust = self.model_name_or_path, self.trust_remote_code
+        name = self.model_name_or_path
+        trust = self.trust_remote_code
         stored = self.record["blueprint"] if self.record and not trust else None
         tokenizer = blueprint.tokenizer_of(stored) if stored else loading.load_tokenizer(name, trust)
         adapted = bool(self.lora_rank or self.adapter)
@@ -270,7 +279,8 @@ class ModelModule(LightningModule):
         for key in self.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY:
             if key in checkpoint:
                 checkpoint[key] = _plain(checkpoint[key])
-        environment, base = self.data.environment, Path(self.model_name_or_path)
+        environment = self.data.environment
+        base = Path(self.model_name_or_path)
         checkpoint[KEY] = {
             "format": FORMAT,
             "version": __version__,

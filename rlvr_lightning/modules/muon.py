@@ -29,6 +29,8 @@ class MuonAndAdamW(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for part, group in zip(self.parts, self.param_groups, strict=True):
-            part.state, part.param_groups = self.state, [group]  # loading a checkpoint replaces both
+            # loading a checkpoint replaces both
+            part.state = self.state
+            part.param_groups = [group]
             part.step()
         return loss

@@ -51,8 +51,11 @@ class PolicyGradient(Learner):
         require(0 < temperature < math.inf, "Training has to explore. Set --model.temperature above 0.")
         require(beta >= 0 and entropy_bonus >= 0, "--model.beta and --model.entropy_bonus must be 0 or more.")
         require(updates_per_step >= 1, "--model.updates_per_step must be at least 1.")
-        self.group_size, self.temperature, self.updates_per_step = group_size, temperature, updates_per_step
-        self.beta, self.entropy_bonus = beta, entropy_bonus
+        self.group_size = group_size
+        self.temperature = temperature
+        self.updates_per_step = updates_per_step
+        self.beta = beta
+        self.entropy_bonus = entropy_bonus
         self.reference: Reference | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._draws: list[list[Group]] = []  # all that the current step has sampled
@@ -75,7 +78,8 @@ class PolicyGradient(Learner):
 
     def sample_groups(self, tasks: list[Task], draw: int = 0) -> list[Group]:
         """A scored group for each task, the same on every rank. A step that samples again counts `draw` up."""
-        size, seed = self.group_size, (self.data.seed, self.global_step, draw)
+        size = self.group_size
+        seed = (self.data.seed, self.global_step, draw)
         episodes = [Episode(task, derive(*seed, i, j)) for i, task in enumerate(tasks) for j in range(size)]
         with self.timed("sample"):
             episodes = self.play(self.data.environment, episodes, self.temperature)
@@ -116,7 +120,8 @@ class PolicyGradient(Learner):
             self.reference = Reference(self.policy)
 
     def on_fit_start(self) -> None:
-        environment, tasks = self.data.environment, self.data.train_pool or self.data.train_tasks(0)
+        environment = self.data.environment
+        tasks = self.data.train_pool or self.data.train_tasks(0)
         require(
             any(len(self.chat.context(environment.view(environment.start(t)))) < self.episode_limit for t in tasks),
             f"Every training prompt fills the limit of {self.episode_limit} tokens. Raise --model.max_episode_tokens.",
@@ -160,7 +165,9 @@ class PolicyGradient(Learner):
         sums: Counter[str] = Counter()
         for each in from_all_ranks(self._sums):
             sums.update(each)
-        self._sums, self._draws, groups = defaultdict(float), [], draws[0]
+        self._sums = defaultdict(float)
+        self._draws = []
+        groups = draws[0]
         episodes = [episode for group in groups for episode in group]
         played = [episode for episode in episodes if episode.num_tokens]
         total = sum(sum(plain_lengths(_trace(e))) for draw in draws for group in draw for e in group if e.num_tokens)

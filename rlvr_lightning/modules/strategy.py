@@ -58,7 +58,8 @@ class FullySharded(ModelParallelStrategy):
     load_model_state_dict = Strategy.load_model_state_dict
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
+        (optimizer,) = self.optimizers
+        (saved,) = checkpoint["optimizer_states"]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for index, state in saved["state"].items():
             for name, value in state.items():

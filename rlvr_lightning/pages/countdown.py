@@ -5,7 +5,7 @@ import random
 import gradio as gr
 
 from rlvr_lightning.environments import Episode, last_block
-from rlvr_lightning.environments.expressions import evaluate
+from rlvr_lightning.environments.countdown.expressions import evaluate
 from rlvr_lightning.pages.host import Host
 from rlvr_lightning.pages.markup import banner, conversation, metrics
 
@@ -16,7 +16,8 @@ def lay_out(host: Host) -> None:
         numbers = gr.Textbox("3, 7, 8", label="Numbers", max_lines=1, max_length=100)
         target = gr.Textbox("29", label="Target", max_lines=1, max_length=20)
     with gr.Row():
-        ask, draw = gr.Button("Ask the model", variant="primary"), gr.Button("Draw a puzzle")
+        ask = gr.Button("Ask the model", variant="primary")
+        draw = gr.Button("Draw a puzzle")
     story = gr.HTML(elem_id="story")
 
     def solve(numbers: str, target: str) -> str:
@@ -36,7 +37,8 @@ def lay_out(host: Host) -> None:
 
 
 def _verdict(episode: Episode) -> str:
-    answer, score = last_block(episode.replies[-1], "answer"), episode.score
+    answer = last_block(episode.replies[-1], "answer")
+    score = episode.score
     parsed = evaluate(answer or "")
     if parsed is None:
         verdict = "Wrong: the reply has no readable expression in <answer> tags."

@@ -24,7 +24,8 @@ def lay_out(host: Host) -> None:
         return banner("Not scored: your own prompt has no known answer.") + conversation(episode)
 
     gr.HTML(f"<h1>{escape(type(host.environment).__name__)}</h1><p>Watch the model try a task from the dev set.</p>")
-    button, story = gr.Button("Draw a task", variant="primary"), gr.HTML(elem_id="story", render=False)
+    button = gr.Button("Draw a task", variant="primary")
+    story = gr.HTML(elem_id="story", render=False)
     if isinstance(host.environment, Prompts):
         own = gr.Textbox(label="Or type a prompt", submit_btn=True, max_length=MAX_PROMPT)
         own.submit(ask, own, story)

@@ -7,8 +7,8 @@ from typing import Any
 import gradio as gr
 
 from rlvr_lightning.environments import Episode
-from rlvr_lightning.environments.board import free_cells, result
-from rlvr_lightning.environments.game import EVALUATION_TURNS, read_reply, replay
+from rlvr_lightning.environments.tictactoe.board import free_cells, result
+from rlvr_lightning.environments.tictactoe.game import EVALUATION_TURNS, read_reply, replay
 from rlvr_lightning.pages.host import Host
 from rlvr_lightning.pages.markup import banner, note
 
@@ -80,7 +80,8 @@ def _story(episode: Episode) -> str:
     before = replay(episode.task, [])
     notes = [note(f"You play {cell}") for cell in before.opponent_moves]
     for done, turn in enumerate(episode.turns, 1):
-        game, cell = replay(episode.task, episode.replies[:done]), read_reply(turn.text)[0]
+        game = replay(episode.task, episode.replies[:done])
+        cell = read_reply(turn.text)[0]
         if game.board != before.board:
             notes.append(note(f"The model plays {cell}", turn.text, "model"))
         else:

@@ -27,7 +27,8 @@ HEADLINE = re.compile(r"accuracy(/.*)?|pass@\d+|(random|optimal)/(win|draw|loss)
 
 
 def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
-    plotly, here = import_extra("plotly.offline", "report").get_plotlyjs(), Path(__file__).parent
+    plotly = import_extra("plotly.offline", "report").get_plotlyjs()
+    here = Path(__file__).parent
     colours = [COLOURS[place % len(COLOURS)] for place in range(len(runs))]
     columns = [(run.name, title, scores.metrics) for run in runs for title, scores in run.stages.items()]
     names = {name for *_, metrics in columns for name in metrics if not name.startswith((LOW, HIGH))}

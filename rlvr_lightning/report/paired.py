@@ -10,9 +10,12 @@ from rlvr_lightning.report.runs import EPISODE, Run, Scores, opening, read_lines
 
 def mcnemar(gained: int, lost: int) -> float:
     """The exact two-sided p-value: the chance that a fair coin splits the changed tasks at least this unevenly."""
-    changed, ways, tail = gained + lost, 1, 0
+    changed = gained + lost
+    ways = 1
+    tail = 0
     for fewer in range(min(gained, lost) + 1):
-        tail, ways = tail + ways, ways * (changed - fewer) // (fewer + 1)
+        tail = tail + ways
+        ways = ways * (changed - fewer) // (fewer + 1)
     return min(1.0, 2 * tail / 2**changed)
 
 
@@ -54,7 +57,8 @@ class Comparison:
 
 
 def compare(title: str, first: Scores, second: Scores) -> Comparison:
-    a, b = _outcomes(first), _outcomes(second)
+    a = _outcomes(first)
+    b = _outcomes(second)
     pairs = Counter((a[task], b[task]) for task in a.keys() & b.keys())
     return Comparison(title, (len(a), len(b)), pairs.total(), pairs[True, True], pairs[True, False], pairs[False, True])
 

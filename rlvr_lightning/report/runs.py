@@ -11,7 +11,8 @@ import yaml
 
 from rlvr_lightning.errors import UserError, brief, require
 
-LOW, HIGH = "ci95_low/", "ci95_high/"
+LOW = "ci95_low/"
+HIGH = "ci95_high/"
 EPISODE = {"id": str, "messages": list, "reward": float | int}  # what a row of episodes or predictions must hold
 
 

@@ -101,7 +101,8 @@ class Chat:
 
     def spans(self, messages: list[Message]) -> list[Span]:
         """A written conversation's replies, each with its stop token, in the contexts that sampling would give them."""
-        spans, previous = [], None
+        spans = []
+        previous = None
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and index:
                 body = message["content"]

@@ -35,8 +35,10 @@ class Filter:
         match = re.fullmatch(r"([^=!<>]+)(==|!=|>=|<=|>|<)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))", text.strip())
         if not match:
             raise UserError(f"Cannot read the filter {text!r}. Give a metric, a comparison and a number: reward>=0.5.")
-        self.text, self.name = text, match[1].strip()
-        self.compare, self.bound = COMPARISONS[match[2]], float(match[3])
+        self.text = text
+        self.name = match[1].strip()
+        self.compare = COMPARISONS[match[2]]
+        self.bound = float(match[3])
 
     def __call__(self, values: dict[str, float]) -> bool:
         # Rounded, because a reward that is a sum of parts can miss a bound such as 1.1 by float noise.
@@ -74,7 +76,8 @@ def collect(
         chunk_size: Episodes played side by side.
         progress: Hears how many episodes are finished, and how many are wanted.
     """
-    output, conditions = Path(output), [Filter(text) for text in filters]
+    output = Path(output)
+    conditions = [Filter(text) for text in filters]
     count = len(tasks) if count is None else count
     require(tasks and min(count, chunk_size) >= 1, "There is nothing to play. Ask for at least one task and episode.")
     require(not output.is_dir(), f"{output} is a folder. Name a file, such as {output / 'episodes.jsonl'}.")
@@ -112,7 +115,8 @@ class _Recorder(Player):
     """Writes each of a player's turns to the journal as soon as it is known."""
 
     def __init__(self, player: Player, journal: Journal, episodes: dict[int, Episode]) -> None:
-        self.player, self.journal = player, journal
+        self.player = player
+        self.journal = journal
         self.numbers = {id(episode): number for number, episode in episodes.items()}
 
     def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
@@ -146,7 +150,8 @@ def _check_names(conditions: list[Filter], journal: Journal) -> None:
 
 
 def _write(output: Path, records: list[dict[str, Any]], conditions: list[Filter]) -> Collected:
-    rows, kept = [], 0
+    rows = []
+    kept = 0
     columns: dict[str, list[float]] = {}
     for number, record in enumerate(records):
         for name, value in record["values"].items():

@@ -43,9 +43,14 @@ class EndpointPlayer(Player):
         require(api_key_env.isidentifier(), "api_key_env takes the name of an environment variable, not the key.")
         require(min(max_new_tokens, concurrency) >= 1, "max_new_tokens and concurrency must be at least 1.")
         require(retries >= 0 and timeout > 0, "retries must be at least 0, and timeout above 0.")
-        self.base_url, self.model, self.api_key_env = base_url, model, api_key_env
-        self.max_new_tokens, self.temperature = max_new_tokens, temperature
-        self.concurrency, self.retries, self.timeout = concurrency, retries, timeout
+        self.base_url = base_url
+        self.model = model
+        self.api_key_env = api_key_env
+        self.max_new_tokens = max_new_tokens
+        self.temperature = temperature
+        self.concurrency = concurrency
+        self.retries = retries
+        self.timeout = timeout
         self._openai = import_extra("openai", "endpoint")
         self._limit_name = "max_tokens"
 
@@ -119,7 +124,8 @@ class EndpointPlayer(Player):
         return Turn(prompt, self._hide_key(text), tokens, cut_off=choice.finish_reason == "length")
 
     def _explain(self, error: Exception) -> str:
-        openai, name = self._openai, self.api_key_env
+        openai = self._openai
+        name = self.api_key_env
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
             return f"refused the key in {name}. Check it." if self._key() else f"wants a key. Set {name}."
         if isinstance(error, openai.APITimeoutError):
@@ -128,7 +134,8 @@ class EndpointPlayer(Player):
             return "cannot be reached. Start the server, or check base_url."
         if not isinstance(error, openai.APIStatusError):
             return "did not answer with a chat completion. Check base_url, which usually ends in /v1."
-        status, said = error.status_code, printable(" ".join(self._hide_key(error.message).split())[:300])
+        status = error.status_code
+        said = printable(" ".join(self._hide_key(error.message).split())[:300])
         fix = "Try again later, or lower concurrency" if status == 429 or status >= 500 else "Check the settings"
         return f"failed with status {status} for the model {self.model!r} ({said}). {fix}."
 

@@ -9,7 +9,8 @@ from torchmetrics import MeanMetric
 
 from rlvr_lightning.environments import Episode
 
-LOW, HIGH = "ci95_low/", "ci95_high/"
+LOW = "ci95_low/"
+HIGH = "ci95_high/"
 Z = 1.959964
 
 
@@ -35,7 +36,8 @@ def means(episodes: Sequence[Episode]) -> dict[str, float]:
 
 def interval(share: float, count: int) -> tuple[float, float]:
     """Wilson's 95% interval. For a mean of values between 0 and 1 it errs on the wide side."""
-    centre, spread = share + Z**2 / (2 * count), Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    centre = share + Z**2 / (2 * count)
+    spread = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
     scale = 1 + Z**2 / count
     return max(0.0, min(share, (centre - spread) / scale)), min(1.0, max(share, (centre + spread) / scale))
 
@@ -63,7 +65,8 @@ def solved(episode: Episode) -> bool:
 
 def pass_at_k(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
     """The unbiased estimate of Chen et al. 2021 (arXiv:2107.03374), for k = 1, 2, 4, ... and the group size."""
-    size, misses = len(groups[0]), [sum(not solved(episode) for episode in group) for group in groups]
+    size = len(groups[0])
+    misses = [sum(not solved(episode) for episode in group) for group in groups]
     metrics: dict[str, float] = {}
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         metrics |= with_interval(f"pass@{k}", [1 - math.comb(missed, k) / math.comb(size, k) for missed in misses])

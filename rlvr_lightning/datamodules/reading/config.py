@@ -51,7 +51,9 @@ class _Loader(yaml.SafeLoader):
         self.extents: dict[yaml.Node, tuple[int, int]] = {}  # each finished node's values and levels
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, count, deepest = self.peek_event(), self.count, self.deepest
+        event = self.peek_event()
+        count = self.count
+        deepest = self.deepest
         self.depth += 1
         self.deepest = self.depth
         self._check(event.start_mark)

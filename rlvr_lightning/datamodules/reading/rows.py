@@ -58,12 +58,17 @@ def _distinct(pairs: list[tuple[str, Any]]) -> Row:
 def _json_rows(path: str | Path, text: str) -> Iterator[tuple[str, Row]]:
     """Objects one after another, bare or in a list. Taking them one at a time gives each its line."""
     decode = json.JSONDecoder(object_pairs_hook=_distinct).raw_decode
-    end, start, line, listed = 0, 0, 1, False
+    end = 0
+    start = 0
+    line = 1
+    listed = False
     while (place := _skip(text, end)) < len(text):
         line += text.count("\n", start, place)
-        start, where = place, f"{path}, line {line}"
+        start = place
+        where = f"{path}, line {line}"
         if text[start] == ("]" if listed else "["):
-            listed, end = not listed, start + 1
+            listed = not listed
+            end = start + 1
             continue
         try:
             require(text[start] == "{", 'expected a JSON object, such as {"name": "value"}.')
@@ -93,7 +98,8 @@ def _size(value: Any) -> int:
 
 
 def _parquet_rows(path: str | Path) -> Iterator[tuple[str, Row]]:
-    arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
+    arrow = import_extra("pyarrow", "data")
+    parquet = import_extra("pyarrow.parquet", "data")
     try:
         with Path(path).expanduser().open("rb") as handle:
             file = parquet.ParquetFile(handle)

@@ -54,7 +54,8 @@ def _records(path: str | Path, text: str, separator: str, padded: bool = False) 
     """The rows that are not blank, each with the line on which it starts."""
     lines = (match.group() for match in _LINE.finditer(text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
-    line, after_gap = 1, False
+    line = 1
+    after_gap = False
     try:
         for cells in reader:
             if sum(map(len, cells)) > MAX_ROW_CHARS:
@@ -62,7 +63,8 @@ def _records(path: str | Path, text: str, separator: str, padded: bool = False) 
             filled = any(map(str.strip, cells))
             if filled:
                 yield Record(line, cells, after_gap)
-            line, after_gap = reader.line_num + 1, not filled
+            line = reader.line_num + 1
+            after_gap = not filled
     except csv.Error as error:
         quotes = 'a quoted cell does not end at its closing quote. Close it, and write a " inside it as "".'
         raise UserError(f"{path}, line {line}: {TOO_LONG if 'limit' in str(error) else quotes}") from error
@@ -76,7 +78,8 @@ def _layout(path: str | Path, text: str) -> tuple[str, Record | None]:
         with suppress(UserError):  # a wrong separator misreads quotes; the right one meets the fault again later
             sample.extend(islice(_records(path, text, separator), SAMPLE_ROWS))
         if (place := _header(sample)) is not None:
-            header, body = sample[place], sample[place + 1 :]
+            header = sample[place]
+            body = sample[place + 1 :]
             share = sum(len(row.cells) == len(header.cells) for row in body) / max(1, len(body))
             if place == 0 or share > 0.5:
                 fits.append(((share > 0.5, -header.line, share, len(header.cells)), separator, header))

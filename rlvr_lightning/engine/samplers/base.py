@@ -45,7 +45,8 @@ class Sampler(ABC):
     """
 
     def __init__(self, model: PreTrainedModel, settings: SamplerSettings) -> None:
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
         self.computed = 0  # tokens put through the model so far, for the log
 
     @abstractmethod

@@ -59,9 +59,12 @@ class Cache:
     """A tree whose nodes are in the pool: node n is in slot n + 1."""
 
     def __init__(self, model: PreTrainedModel, budget: float) -> None:
-        self.device, self.switch = model.device, switch_length(model.config)
+        self.device = model.device
+        self.switch = switch_length(model.config)
         survey = _Survey(model)
-        self.nodes, self.states, self.windows = survey.nodes, survey.states, survey.windows
+        self.nodes = survey.nodes
+        self.states = survey.states
+        self.windows = survey.windows
         self.is_recurrent = bool(self.states.members)
         self.share = 0.5 if self.is_recurrent else 1.0  # of the budget, for each pool
         self.nodes.limit(budget * self.share)
@@ -126,7 +129,8 @@ class CachedPast:
             return torch.tensor(slots, dtype=torch.long, device=cache.device)
 
         cache.nodes.reach(len(cache.tree.tokens))
-        self._earlier, self._nodes = on_device(subtree.earlier) + 1, on_device(subtree.nodes) + 1
+        self._earlier = on_device(subtree.earlier) + 1
+        self._nodes = on_device(subtree.nodes) + 1
         if cache.is_recurrent:
             self._entries = on_device([cache.state_slots[node] for node in subtree.entries])
             self._ends = on_device(cache.slots_for_states(subtree.ends))
@@ -152,7 +156,8 @@ class _Survey(Branches):
         tree = Tree()
         path = tree.add([0])
         super().__init__(Subtree(tree, path, ends=path), self, model.device)
-        self.nodes, self.states = Pool(), Pool()
+        self.nodes = Pool()
+        self.states = Pool()
         self.windows: list[int | None] = []
         hidden_states(model, self)
 

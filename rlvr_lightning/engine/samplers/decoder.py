@@ -23,8 +23,10 @@ GATHER_BYTES = 2**28  # one layer's keys, gathered for each row. Beyond this the
 class Decoder:
     def __init__(self, source: PreTrainedModel, cache_bytes: float, runner: Runner) -> None:
         self.weights = SamplingModel(source)
-        self.model, self.squash = self.weights.model, Squash.of(source)
-        self.cache, self.runner = Cache(self.model, cache_bytes), runner
+        self.model = self.weights.model
+        self.squash = Squash.of(source)
+        self.cache = Cache(self.model, cache_bytes)
+        self.runner = runner
         widest = max((layer.stores[name].numel() for layer, name in self.cache.nodes.members), default=1)
         self._most_gathered = GATHER_BYTES // (4 * widest)
         self._pool_sizes = (0, 0)
@@ -36,7 +38,8 @@ class Decoder:
 
     def prefill(self, paths: Sequence[list[int]], fresh: set[int]) -> tuple[Tensor, int]:
         """Compute the `fresh` nodes of `paths`. Returns the logits after each path, and how many nodes that took."""
-        cache, pending = self.cache, dict[int, None]()
+        cache = self.cache
+        pending = dict[int, None]()
         ends = {path[-1] for path in paths}  # computed even if they are cached, since logits are not
         for path in sorted(paths):  # depth first, so that each pass holds whole branches
             start = len(path) - 1  # then back over the fresh nodes, and on to the nearest recurrent state

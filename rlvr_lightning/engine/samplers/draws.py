@@ -15,7 +15,9 @@ class Reply:
     """A reply in progress."""
 
     def __init__(self, ticket: int, request: Request) -> None:
-        self.ticket, self.request, self.sample = ticket, request, Sample()
+        self.ticket = ticket
+        self.request = request
+        self.sample = Sample()
         self._rng = random.Random(request.seed)
 
     @property

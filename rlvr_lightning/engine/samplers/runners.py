@@ -23,7 +23,8 @@ class Runner:
     step: Step
 
     def __init__(self, device: torch.device, compile: bool) -> None:
-        self.device, self.compile = device, compile
+        self.device = device
+        self.compile = compile
         self._tried = False
 
     def start(self, model: PreTrainedModel, step: Step) -> None:
@@ -93,7 +94,8 @@ class GraphRunner(Runner):
 
     def stop(self) -> None:
         super().stop()
-        self.graphs, self._memory = {}, None
+        self.graphs = {}
+        self._memory = None
 
     def padded(self, size: int) -> int:
         return max(SMALLEST_BUCKET, 1 << (size - 1).bit_length()) if self.can_record else super().padded(size)

@@ -48,7 +48,8 @@ class TreeSampler(Sampler):
         self._decoder: Decoder | None = None
         self._finished: dict[int, Sample] = {}
         self._tickets = count()
-        self._drafts, self._next_join = Drafts(), 0
+        self._drafts = Drafts()
+        self._next_join = 0
 
     @property
     def decoder(self) -> Decoder:
@@ -56,7 +57,8 @@ class TreeSampler(Sampler):
         return self._decoder
 
     def submit(self, request: Request) -> int:
-        cache, tokens = self.decoder.cache, len(request.context) + request.limit
+        cache = self.decoder.cache
+        tokens = len(request.context) + request.limit
         states = states_for(tokens) + 2  # one to go on from, and one for the next position
         if tokens > cache.nodes.capacity or states > cache.states.capacity:
             enough = cache.gib_for(tokens, states)
@@ -73,7 +75,8 @@ class TreeSampler(Sampler):
             self._join()
         if self.rows:
             self._decode()
-        finished, self._finished = self._finished, {}
+        finished = self._finished
+        self._finished = {}
         return finished
 
     @torch.inference_mode()
@@ -86,7 +89,8 @@ class TreeSampler(Sampler):
         else:
             self._let_go()
             self._decoder = Decoder(self.model, self.settings.cache_gib * 2**30, self.runner)
-        self._drafts, self._next_join = Drafts(), 0
+        self._drafts = Drafts()
+        self._next_join = 0
 
     def rest(self) -> None:
         if not self.settings.resident:
@@ -137,7 +141,9 @@ class TreeSampler(Sampler):
     def _decode(self) -> None:
         """Compute each row's token and any drafts after it, and draw the next."""
         self._make_room()
-        tree, rows, self.rows = self.decoder.cache.tree, self.rows, []
+        tree = self.decoder.cache.tree
+        rows = self.rows
+        self.rows = []
         drafts = [self._draft(row, len(rows)) for row in rows]
         paths: dict[int, np.ndarray] = {}
         members: dict[int, list[Reply]] = defaultdict(list)
@@ -165,7 +171,8 @@ class TreeSampler(Sampler):
 
     def _draw(self, logits: Tensor, paths: dict[int, np.ndarray], members: dict[int, list[Reply]]) -> None:
         """`logits` follow the nodes that `paths` end in. Draw for each node's members, and sort them into new rows."""
-        cache, places = self.decoder.cache, {node: place for place, node in enumerate(paths)}
+        cache = self.decoder.cache
+        places = {node: place for place, node in enumerate(paths)}
         while members:
             chosen = [places[node] for node in members]
             draws.draw(logits if chosen == list(range(len(logits))) else logits[chosen], list(members.values()))

@@ -72,7 +72,8 @@ class Product:
     """
 
     def __init__(self, sources: list[Any], may_pack: bool) -> None:
-        self.sources, self.may_pack = sources, may_pack
+        self.sources = sources
+        self.may_pack = may_pack
         self.sizes = [source.out_features for source in sources]
         self.dtype = compute_dtype(getattr(sources[0], "base_layer", sources[0]).weight)
         self.weight, self.bias, self.up = self._build()
@@ -145,7 +146,8 @@ class Part(nn.Module):
 
     def __init__(self, product: Product, index: int) -> None:
         super().__init__()
-        self.product, self.index = product, index
+        self.product = product
+        self.index = index
 
     @property
     def weight(self) -> Tensor:
@@ -157,8 +159,10 @@ class Part(nn.Module):
         if len(product.sizes) == 1:
             return product(x)
         if x is not product.input:
-            product.input, product.outputs = x, product(x).split_with_sizes(product.sizes, -1)
+            product.input = x
+            product.outputs = product(x).split_with_sizes(product.sizes, -1)
         output = product.outputs[self.index]
         if self.index == len(product.sizes) - 1:  # or every layer would hold on to its activations
-            product.input, product.outputs = None, ()
+            product.input = None
+            product.outputs = ()
         return output

@@ -12,7 +12,9 @@ from torch import Tensor
 from rlvr_lightning.engine.tree.attention import Rule, has_cpu_kernel, mask_of, partial_attention, whole_attention
 from rlvr_lightning.engine.tree.subtree import Subtree
 
-SMALLEST_ON_CPU, LARGEST = 128, 1024  # queries in a block
+# queries in a block
+SMALLEST_ON_CPU = 128
+LARGEST = 1024
 KEEP_MASK_UP_TO = 2048  # keys. A mask that is kept serves all layers.
 
 
@@ -20,7 +22,8 @@ class Block:
     """Neighbouring nodes, and the keys that any of them sees."""
 
     def __init__(self, subtree: Subtree, rows: slice, window: int | None, device: torch.device) -> None:
-        self.rows, self.window = rows, window
+        self.rows = rows
+        self.window = window
         queries = np.arange(len(subtree.earlier), len(subtree.entered))[rows]
         seen = (subtree.entered <= subtree.entered[queries[-1]]) & (subtree.left > subtree.entered[queries[0]])
         if window:
@@ -88,7 +91,8 @@ class _Attention(torch.autograd.Function):
                 part = whole_attention(q_part, k_part, v_part, block.mask(q.dtype), rule)
             output[block.rows] = _nodes_first(part)
         ctx.save_for_backward(q, k, v, sinks, output, totals)
-        ctx.rule, ctx.blocks = rule, blocks
+        ctx.rule = rule
+        ctx.blocks = blocks
         return output
 
     @staticmethod
@@ -98,7 +102,8 @@ class _Attention(torch.autograd.Function):
         d_k, d_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
         d_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
         for block in ctx.blocks:
-            inputs, mask = block.inputs(q, k, v), block.mask(q.dtype)
+            inputs = block.inputs(q, k, v)
+            mask = block.mask(q.dtype)
             d_part, part, total = (_heads_first(x[block.rows]) for x in (d_output, output, totals))
             if ctx.direct:
                 gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(

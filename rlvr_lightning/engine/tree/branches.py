@@ -31,7 +31,9 @@ class Branches:
     """A `Walk` over the nodes of a subtree."""
 
     def __init__(self, subtree: Subtree, past: Past, device: torch.device) -> None:
-        self.subtree, self.past, self.device = subtree, past, device
+        self.subtree = subtree
+        self.past = past
+        self.device = device
         self.tokens = torch.tensor(subtree.tokens, device=device)
         self.depths = torch.tensor(subtree.depths[len(subtree.earlier) :], device=device)
         self.long = torch.tensor(subtree.long, device=device)
@@ -42,7 +44,8 @@ class Branches:
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         if rule.window not in self._blocks:
             self._blocks[rule.window] = blocks_of(self.subtree, rule.window, self.device)
-        k, v = self._after_earlier(layer, "k", k), self._after_earlier(layer, "v", v)
+        k = self._after_earlier(layer, "k", k)
+        v = self._after_earlier(layer, "v", v)
         return attend_in_blocks(q, k, v, rule, self._blocks[rule.window])
 
     def _after_earlier(self, layer: nn.Module, name: str, values: Tensor) -> Tensor:
@@ -60,7 +63,8 @@ class Branches:
         return found
 
     def scan(self, layer: nn.Module, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
-        subtree, runs = self.subtree, self.subtree.runs()
+        subtree = self.subtree
+        runs = self.subtree.runs()
         states: dict[int, Tensor] = {}  # by node, with a batch of one
         if subtree.entries:
             states.update(zip(subtree.entries, self.past.read_states(layer, "state").split(1), strict=True))

@@ -20,7 +20,8 @@ LAYER_TYPES = {"full_attention", "sliding_attention", "conv", "linear_attention"
 
 def prepare(model: PreTrainedModel) -> None:
     """Make `model` walkable, or raise Unsupported."""
-    decoder, walker = text_decoder(model), Walker()
+    decoder = text_decoder(model)
+    walker = Walker()
     config = decoder.config
     if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
         raise Unsupported(f"it has {', '.join(sorted(unknown))} layers")
@@ -86,7 +87,8 @@ def _gated_delta_net(layer: Any, walk: Walk, hidden: Tensor) -> Tensor:
     """Qwen3.5's linear attention: a convolution, then a recurrence whose state forks with the tree."""
     if layer.activation != "silu":
         raise Unsupported(f"its linear attention uses {layer.activation}")
-    projected, count = layer.in_proj_qkv(hidden)[0], hidden.shape[1]
+    projected = layer.in_proj_qkv(hidden)[0]
+    count = hidden.shape[1]
     mixed = silu(_convolve(layer, layer.conv1d, walk, projected)).to(projected.dtype)
     q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
     repeats = layer.num_v_heads // layer.num_k_heads
@@ -110,7 +112,8 @@ def _delta_rule(layer: Any, inputs: list[Tensor], state: Tensor | None) -> tuple
 
 def _long_rope(layer: Any, walk: Walk, x: Tensor) -> tuple[Tensor, ...]:
     """The model's own layer picks its angles by the furthest position that it is given, so ask it for both kinds."""
-    switch, positions = switch_length(layer.config), walk.depths[None]
+    switch = switch_length(layer.config)
+    positions = walk.depths[None]
     short = type(layer).forward(layer, x, positions.clamp(max=switch - 1))
     long = type(layer).forward(layer, x, nn.functional.pad(positions, (0, 1), value=switch))
     return tuple(torch.where(walk.long[:, None], far[:, :-1], near) for near, far in zip(short, long, strict=True))

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from rlvr_lightning.engine.rotary import NEVER
 
 Ids = tuple[int, ...]
-ROOT, LONG_ROOT = -1, -2
+ROOT = -1
+LONG_ROOT = -2
 
 
 class Tree:

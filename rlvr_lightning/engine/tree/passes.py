@@ -49,7 +49,8 @@ class _Group:
 
 def tree_batches(traces: Sequence[Trace], budget: int, switch: int, keep_open: bool = True) -> list[TreeBatch]:
     """Each micro-batch adds at most `budget` nodes, or one episode. Without `keep_open` each is a tree of its own."""
-    tree, split = Tree(switch), [split_at(trace, switch) for trace in traces]
+    tree = Tree(switch)
+    split = [split_at(trace, switch) for trace in traces]
     groups = _group(tree, split, budget, keep_open)
     last_use = np.full(len(tree.tokens), -1)
     for number, group in enumerate(groups):
@@ -80,12 +81,15 @@ def tree_batches(traces: Sequence[Trace], budget: int, switch: int, keep_open: b
 def _group(tree: Tree, traces: Sequence[Trace], budget: int, keep_open: bool) -> list[_Group]:
     groups: list[_Group] = []
     order = range(len(traces)) if budget == ALL else sorted(range(len(traces)), key=lambda i: tuple(traces[i]))
-    room, previous, paths = budget, None, []
+    room = budget
+    previous = None
+    paths = []
     for index in order:
         before = len(tree.tokens)
         if traces[index] != previous:
             paths = [tree.add(span.inputs) for span in traces[index]]
-        previous, after = traces[index], len(tree.tokens)
+        previous = traces[index]
+        after = len(tree.tokens)
         if not groups or (after > before and after - groups[-1].first_node > room):
             # What this episode does not share, no later one does. (Where turns rewrite their history one may, and
             # computes it again: there would be no bound on what stays open.)
@@ -107,7 +111,8 @@ def _passes(tree: Tree, groups: list[_Group], last_use: np.ndarray, small: int) 
     pieces: list[tuple[int, int, list[int]]] = []  # the first micro-batch, the last, and the nodes
     stops = [group.first_node for group in groups[1:]] + [len(last_use)]
     for number, (group, stop) in enumerate(zip(groups, stops, strict=False)):
-        uses, allowance = last_use[group.first_node : stop], -1
+        uses = last_use[group.first_node : stop]
+        allowance = -1
         for last in np.unique(uses[uses >= 0])[::-1].tolist():  # ancestors are needed longest, and come first
             nodes = (group.first_node + np.flatnonzero(uses == last)).tolist()
             if len(nodes) <= allowance:

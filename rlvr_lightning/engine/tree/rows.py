@@ -44,7 +44,8 @@ class Tables(NamedTuple):
 
 def tables_of(tree: Tree, paths: Sequence[np.ndarray], states: np.ndarray, padded: Callable[[int], int]) -> Tables:
     """Each path ends in a row's node. `states` is [2, rows]: where a row's state comes from, and where it goes."""
-    count, lengths = len(paths), np.array([len(path) for path in paths])
+    count = len(paths)
+    lengths = np.array([len(path) for path in paths])
     slots = np.full((count, lengths.max() + 1), -1)
     for row, path in enumerate(paths):
         slots[row, : len(path)] = path
@@ -79,7 +80,8 @@ class Rows:
         self.masks = {window: (_mask(tables.shared_ages, window), _mask(tables.own_ages, window)) for window in windows}
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        keys, values = layer.stores["k"], layer.stores["v"]
+        keys = layer.stores["k"]
+        values = layer.stores["v"]
         keys.index_copy_(0, self.slots, k)  # first, since a drafted row follows another row of the same position
         values.index_copy_(0, self.slots, v)
         shared_mask, own_mask = self.masks[rule.window]

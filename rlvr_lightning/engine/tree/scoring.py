@@ -47,7 +47,8 @@ class _Gather:
     def __init__(
         self, nodes: list[int], owners: Sequence[Pass | None], device: torch.device, states: bool = False
     ) -> None:
-        places, rows = defaultdict(list), defaultdict(list)
+        places = defaultdict(list)
+        rows = defaultdict(list)
         for place, node in enumerate(nodes):
             owner = owners[node]
             assert owner is not None
@@ -65,7 +66,8 @@ class OpenPasses:
     """The `Past` of one pass of the update."""
 
     def __init__(self, own: Pass, owners: Sequence[Pass | None], device: torch.device) -> None:
-        self.own, self.stays_open = own, own.last > own.first
+        self.own = own
+        self.stays_open = own.last > own.first
         self._earlier = _Gather(own.subtree.earlier, owners, device)
         self._entries = _Gather(own.subtree.entries, owners, device, states=True)
         self._running = True

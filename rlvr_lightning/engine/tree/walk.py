@@ -57,12 +57,15 @@ def text_decoder(model: PreTrainedModel) -> Any:
 
 @contextmanager
 def walking(decoder: Any, walk: Walk) -> Iterator[None]:
-    attention, outer = decoder.config._attn_implementation, decoder.walker.walk
-    decoder.config._attn_implementation, decoder.walker.walk = ATTENTION, walk
+    attention = decoder.config._attn_implementation
+    outer = decoder.walker.walk
+    decoder.config._attn_implementation = ATTENTION
+    decoder.walker.walk = walk
     try:
         yield
     finally:
-        decoder.config._attn_implementation, decoder.walker.walk = attention, outer
+        decoder.config._attn_implementation = attention
+        decoder.walker.walk = outer
 
 
 def hidden_states(model: PreTrainedModel, walk: Walk) -> Tensor:

@@ -36,10 +36,12 @@ class ReasoningGym(Environment):
                 isinstance(entry.get("name"), str) and entry.keys() <= {"name", "weight", "args"},
                 f"An entry of --data.tasks is a name, or has `name` and maybe `weight` and `args`. Fix {given}.",
             )
-            name, weight = entry["name"], entry.get("weight", 1)
+            name = entry["name"]
+            weight = entry.get("weight", 1)
             require(name not in self.weights, f"{name} is in --data.tasks twice. Keep one.")
             require(isinstance(weight, int | float) and 0 < weight < math.inf, f"Give {name} a weight above 0.")
-            self.weights[name], self.args[name] = weight, entry.get("args") or {}
+            self.weights[name] = weight
+            self.args[name] = entry.get("args") or {}
         self.datasets = {name: _create(name, args, seed=0) for name, args in self.args.items()}
         self.worker = Worker(partial(_score, self.datasets), SCORE_SECONDS)
         if (unstable := HASH_ORDERED & self.args.keys()) and not os.environ.get("PYTHONHASHSEED", "").isdigit():

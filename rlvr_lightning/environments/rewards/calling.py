@@ -44,7 +44,10 @@ class Reward:
     """A reward function with its name, its weight and any fixed arguments."""
 
     def __init__(self, name: str, function: Callable[..., Any], weight: float, args: dict[str, Any]) -> None:
-        self.name, self.function, self.weight, self.args = name, function, weight, args
+        self.name = name
+        self.function = function
+        self.weight = weight
+        self.args = args
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._named = [p.name for p in named]

@@ -39,16 +39,20 @@ def _load(entry: dict[str, Any], files: dict[Path, ModuleType]) -> Reward:
         "function" in entry and entry.keys() <= {"function", "weight", "args", "name"},
         f"A reward's entry has `function`, and may have `weight`, `args` and `name`. This one has {list(entry)}.",
     )
-    given, weight, args = entry["function"], entry.get("weight", 1.0), entry.get("args")
+    given = entry["function"]
+    weight = entry.get("weight", 1.0)
+    args = entry.get("args")
     require(isinstance(weight, int | float) and math.isfinite(weight), f"The weight of {given} must be a number.")
     require(args is None or isinstance(args, dict), f"The args of {given} must be `name: value` pairs.")
     try:
         if isinstance(given, str) and given in READY_MADE:
-            function, args = READY_MADE[given](**args or {}), None
+            function = READY_MADE[given](**args or {})
+            args = None
         else:
             function = _find(given, files) if isinstance(given, str) else given
             if inspect.isclass(function) or (args is not None and not takes_replies(function)):
-                function, args = function(**args or {}), None
+                function = function(**args or {})
+                args = None
         require(callable(function), "it is not a function")
         return Reward(str(entry.get("name") or _name(given)), function, float(weight), args or {})
     except (Exception, SystemExit) as error:

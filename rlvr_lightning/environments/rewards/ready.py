@@ -59,7 +59,8 @@ class ReadyMade:
 
 class AnswerReward(ReadyMade):
     def __init__(self, column: str | None = None, tag: str = "answer") -> None:
-        self.column, self.tag = column, tag
+        self.column = column
+        self.tag = tag
 
     def check(self, row: dict[str, Any]) -> None:
         self.expected(row)
@@ -80,7 +81,8 @@ class ExactMatch(AnswerReward):
         self.ignore_case = ignore_case
 
     def __call__(self, reply: str, row: dict[str, Any]) -> bool:
-        answer, expected = final_answer(reply, self.tag), self.expected(row)
+        answer = final_answer(reply, self.tag)
+        expected = self.expected(row)
         return answer.casefold() == expected.casefold() if self.ignore_case else answer == expected
 
 
@@ -125,7 +127,8 @@ class TagFormat(ReadyMade):
 
     def __call__(self, reply: str, row: dict[str, Any]) -> bool:
         parts = re.split(f"({'|'.join(map(re.escape, self.markers))})", reply)
-        outside, inside = parts[::4], parts[2::4]
+        outside = parts[::4]
+        inside = parts[2::4]
         return parts[1::2] == self.markers and all(map(str.strip, inside)) and not any(map(str.strip, outside))
 
 

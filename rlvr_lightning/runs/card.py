@@ -1,0 +1,120 @@
+"""The model card, written from a checkpoint."""
+
+import json
+import re
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from rlvr_lightning.runs.checkpoints import KEY, without_secrets
+from rlvr_lightning.runs.scores import score_rows
+
+# What the front matter takes from a base model's card, and in what form.
+FRONT = {
+    "base_model": r"(\w[\w.-]*/)?\w[\w.-]*",
+    "license": r"[\w.+-]+",
+    "license_name": r"[\w .+-]+",
+    "license_link": r"https?://[^\s<>\"`]+|\w[\w.-]*",
+}
+USAGE = """\
+{imports}
+
+name = {name}
+tokenizer = AutoTokenizer.from_pretrained(name)
+{load}
+messages = {messages}
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+output = model.generate(
+    **inputs, max_new_tokens={limit}, do_sample=False, repetition_penalty=1.0, eos_token_id={stop_ids}
+)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))"""
+
+
+def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_base: str | None) -> str:
+    """`hub_base` is the model that the run started from, if that is on the Hub."""
+    record = checkpoint[KEY]
+    step = int(checkpoint["global_step"])
+    config = without_secrets(record["config"])
+    origin = record["origin"]
+    messages = [{key: str(message[key]) for key in ("role", "content")} for message in record["example"]["messages"]]
+    origin = origin | ({"base_model": hub_base} if adapter or hub_base else {})
+    origin = {key: origin[key] for key, form in FRONT.items() if re.fullmatch(form, str(origin.get(key) or ""))}
+    base = _word(origin.get("base_model") or PurePath(record["base"]).name)
+    kind = "AutoModelForImageTextToText" if record.get("tower_left_out") and not adapter else "AutoModelForCausalLM"
+    imports = f"from transformers import {kind}, AutoTokenizer"
+    load = f"model = {kind}.from_pretrained(name)"
+    if adapter:
+        imports = f"from peft import PeftModel\n{imports}"
+        note = "" if hub_base else "  # the base model's folder"
+        load = f'base = "{base}"{note}\n'
+        load += "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), name)"
+    algorithm = _word(config["model"]["class_path"].rpartition(".")[2])
+    task = _word(record["environment"])
+    front = ModelCardData(
+        library_name="peft" if adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["rlvr-lightning", algorithm.lower(), task.lower()],
+        **origin,
+    )
+    usage = USAGE.format(
+        imports=imports,
+        load=load,
+        name=json.dumps(repo_id) if repo_id else '"."  # this folder',
+        messages=json.dumps(messages, indent=4, ensure_ascii=False),
+        limit=int((config.get("eval") or {}).get("max_new_tokens") or checkpoint["hyper_parameters"]["max_new_tokens"]),
+        stop_ids=[int(token) for token in record["stop_ids"]],
+    )
+    recipe = {part: _without_paths(config[part]) for part in ("seed_everything", "model", "data") if part in config}
+    sections = [
+        f"---\n{front.to_yaml()}\n---",
+        f"# {task}, trained with {algorithm}",
+        f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} `{base}`, after {step} steps of {algorithm} "
+        f"with rlvr-lightning {_word(record['version'])}.",
+        *_scores(checkpoint["callbacks"].get("GreedyEval", {}).get("history", {}), step),
+        "## Usage",
+        _fenced(usage, "python"),
+        "## Prompt",
+        _fenced("\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages), "text"),
+        "## Recipe",
+        _fenced(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).strip(), "yaml"),
+        "## Limits",
+        "- It was trained and scored on this one task, with this prompt. Its other abilities may have suffered.\n"
+        "- The dev set can also be what chose this checkpoint, so its scores may flatter. They come from one run.\n"
+        "- The base model's licence and limits apply.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _scores(history: dict[int, dict[str, float]], step: int) -> list[str]:
+    if not history:
+        return []
+    steps = sorted({min(history), max(history)})
+    rows = [["Metric", *(f"Step {int(each)}" for each in steps)], ["---"] * (len(steps) + 1)]
+    rows += [[f"`{_word(name)}`", *cells] for name, *cells in score_rows([history[each] for each in steps])]
+    stale = "" if step in history else f" These weights, from step {step}, were not themselves scored."
+    return [
+        "## Scores",
+        f"Greedy replies to {int(history[steps[0]]['count'])} dev tasks, with 95% intervals.{stale}",
+        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+    ]
+
+
+def _word(text: str) -> str:
+    """A name with nothing in it that Markdown or HTML would act on."""
+    return re.sub(r"[^\w./@+-]", "_", str(text))
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _without_paths(value: Any) -> Any:
+    """Settings as the world may see them: no unset ones, and files by their names alone."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value

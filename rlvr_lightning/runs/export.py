@@ -1,0 +1,108 @@
+"""From a checkpoint to a Hugging Face folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from rlvr_lightning.engine import blueprint, vision
+from rlvr_lightning.engine.loading import load_model, load_tokenizer
+from rlvr_lightning.errors import require
+from rlvr_lightning.files import replacing, write_json
+from rlvr_lightning.runs.card import card
+from rlvr_lightning.runs.checkpoints import KEY
+
+MANIFEST = "exported_files.json"
+
+
+def export(
+    checkpoint: dict[str, Any],
+    folder: Path,
+    adapter: bool = False,
+    repo_id: str | None = None,
+    base: str | None = None,
+    trusted: bool = False,
+) -> None:
+    """Write the whole model in fp32, or with `adapter` the peft adapter alone, with the tokenizer, scores and a card.
+
+    It works from the checkpoint and never from a live model, so merging is in fp32 on the unquantised base.
+    `base` is where that is now, if it has moved. A base model's own code runs only if it is `trusted`.
+    """
+    check_export(checkpoint, adapter, base, trusted)
+    record = checkpoint[KEY]
+    plan = record["blueprint"]
+    own_code = bool(record["trust_remote_code"])
+    base = base or record["base"]
+    adapted = blueprint.ADAPTER in plan
+    with torch.random.fork_rng(devices=[]):
+        if adapted or own_code:
+            model = load_model(base, trust_remote_code=own_code)
+            model = blueprint.empty_adapter(plan, model) if adapted else model
+            blueprint.load_into(model, checkpoint["state_dict"])
+        else:
+            model = blueprint.model_of(plan, checkpoint["state_dict"])
+    tokenizer = load_tokenizer(base, True) if own_code else blueprint.tokenizer_of(plan)
+    if not adapter:
+        model = model.merge_and_unload() if adapted else model
+        if record.get("tower_left_out"):
+            model = vision.put_back(model, load_model(base, trust_remote_code=own_code, with_tower=True))
+        # The scores are those of plain greedy decoding, so the base model's penalties and top-k must go.
+        stop_ids = record["stop_ids"]
+        pad = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        model.generation_config = GenerationConfig(
+            eos_token_id=stop_ids, pad_token_id=pad, bos_token_id=tokenizer.bos_token_id
+        )
+    # An adapter fits its very base alone: where that is a folder, the Hub model that it descends from will not do.
+    on_hub = record["base"] if record["base"] == record["origin"].get("base_model") else None
+    on_hub = on_hub if not adapted or Path(base).exists() else base
+    history = checkpoint["callbacks"].get("GreedyEval", {}).get("history", {})
+    with replacing(folder) as draft:
+        model.save_pretrained(draft, **({"save_embedding_layers": False} if adapter else {}))
+        tokenizer.save_pretrained(draft)
+        for name, data in blueprint.processor_of(plan).items():
+            (draft / name).write_bytes(data)
+        if adapter:
+            settings = json.loads((draft / blueprint.ADAPTER).read_text(encoding="utf-8"))
+            write_json(draft / blueprint.ADAPTER, settings | {"base_model_name_or_path": on_hub})
+        if checkpoint["global_step"] in history:
+            write_json(draft / "metrics.json", history[checkpoint["global_step"]])
+        (draft / "README.md").write_text(card(checkpoint, adapter, repo_id, on_hub), encoding="utf-8")
+        write_manifest(draft)
+
+
+def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, trusted: bool) -> None:
+    record = checkpoint[KEY]
+    adapted = blueprint.ADAPTER in record["blueprint"]
+    base = base or record["base"]
+    needs_base = adapted or record["trust_remote_code"] or record.get("tower_left_out")
+    require(adapted or not adapter, "This run trained all weights, so it has no adapter. Export the whole model.")
+    require(
+        trusted or not record["trust_remote_code"],
+        f"The checkpoint asks to run the code that comes with {base} (trust_remote_code). "
+        "If you trust it, add --trust_checkpoint.",
+    )
+    require(
+        not needs_base or not base.startswith(("/", ".")) or Path(base).is_dir(),
+        f"This checkpoint needs its base model, and there is no folder {base}. "
+        "Give its new place as --model_name_or_path.",
+    )
+
+
+def write_manifest(folder: Path) -> None:
+    write_json(folder / MANIFEST, sorted(_contents(folder)))
+
+
+def is_replaceable(folder: Path) -> bool:
+    """Whether `folder` is new, empty, or an earlier export to which nothing has been added."""
+    if not folder.is_dir():
+        return not folder.exists()
+    try:
+        return _contents(folder) <= set(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
+    except (OSError, TypeError, ValueError):
+        return not any(folder.iterdir())
+
+
+def _contents(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")} - {MANIFEST}

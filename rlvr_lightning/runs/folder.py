@@ -1,0 +1,95 @@
+"""The run's folder, and the names in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from filelock import FileLock, Timeout
+from lightning.pytorch import Trainer
+
+from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.runs.checkpoints import read_checkpoint
+
+BEST = "best.ckpt"
+LAST = "last.ckpt"
+MODEL = "model"
+CONFIG = "config.yaml"
+EVALUATIONS = "evaluations"
+LOCK = ".lock"
+
+_folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
+
+
+def new_folder(root: str | Path, name: str) -> Path:
+    """Make `root/name-1`, or the next that is free."""
+    try:
+        Path(root).mkdir(parents=True, exist_ok=True)
+        folders = (Path(root, f"{name}-{number}") for number in count(1))
+        while True:
+            try:
+                (folder := next(folders)).mkdir()  # the making is the claim, so two runs cannot share a folder
+                return folder
+            except FileExistsError:
+                continue
+    except OSError as error:
+        raise UserError(f"Cannot make a folder in {root}: {error.strerror}. Set --trainer.default_root_dir.") from error
+
+
+def unused_folder(folder: Path) -> Path:
+    """Make `folder`, or take it over from a run that was killed before its first checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = {path.name for path in folder.iterdir()}
+    require(
+        not names or (LOCK in names and not names & {BEST, LAST, MODEL}),
+        f"{folder} holds other files, and no {LAST} to carry on from. Give --output an empty or new folder.",
+    )
+    return folder
+
+
+def resumed_folder(ckpt_path: str | Path | None) -> Path | None:
+    """A run goes on in its own folder from its last.ckpt. From anywhere else it would undo later work."""
+    path = Path(ckpt_path or "")
+    if path.name != LAST or not path.with_name(EVALUATIONS).is_dir():
+        return None
+    best = step_of(path.with_name(BEST))
+    last = step_of(path)
+    return None if (best or 0) > (last or 0) else path.parent  # an older copy was put in the place of last.ckpt
+
+
+def step_of(path: Path) -> int | None:
+    """A checkpoint's step. None if it is missing or damaged."""
+    try:
+        return read_checkpoint(path)["global_step"]
+    except UserError:
+        return None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. The system frees the lock when this process ends, however it ends."""
+    try:
+        held = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another run is writing to {folder}. Stop it first, or use another folder.") from None
+    with held:
+        yield
+
+
+def set_run_folder(trainer: Trainer, folder: Path) -> None:
+    _folders[trainer] = folder
+
+
+def run_folder(trainer: Trainer) -> Path:
+    """Where this run's files go. Only rank zero writes there, so only it needs the true name."""
+    if trainer not in _folders:
+        if not trainer.is_global_zero:
+            return Path(trainer.default_root_dir)
+        resumed = resumed_folder(trainer.ckpt_path) if trainer.state.fn == "fit" else None
+        _folders[trainer] = resumed or new_folder(trainer.default_root_dir, "run")
+    return _folders[trainer]
+
+
+def evaluation_folder(run: Path, step: int) -> Path:
+    return run / EVALUATIONS / f"step-{step:06d}"

@@ -1,0 +1,158 @@
+"""From a checkpoint to a Hugging Face Space, for `export --space`."""
+
+import importlib.util
+import json
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import rlvr_lightning
+from rlvr_lightning.environments.rewards.loading import foreign_code
+from rlvr_lightning.errors import UserError, import_extra, log, require
+from rlvr_lightning.files import replacing
+from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.export import export
+
+PROJECT = "rlvr-lightning"
+SOURCES = ("train_file", "dev_file", "test_file", "dataset", "dataset_config", "dev_split")
+EXTRAS = {"gym": "ReasoningGym", "math": "math_verify"}  # each with the word in the settings that calls for it
+APP = '''\
+"""The page of `rlvr-lightning play`, for the model in this folder."""
+
+import json
+import os
+from pathlib import Path
+
+from rlvr_lightning.commands.play import add_arguments, load_page
+from rlvr_lightning.workflows.settings import Settings
+from rlvr_lightning.pages.serving import serve
+
+os.chdir(Path(__file__).parent)
+tasks = json.loads(Path("tasks.json").read_text()) if Path("tasks.json").exists() else None
+demo = load_page(Settings("play", ["--config", "config.yaml"], add_arguments), tasks)
+
+if __name__ == "__main__":
+    print(f"Open {serve(demo)} in your browser.", flush=True)
+    demo.block_thread()
+'''
+README = """\
+---
+{front}---
+
+Try a model that was trained with rlvr-lightning. Its card, with its scores, is [model/README.md](model/README.md).
+
+To run this page on your own machine:
+
+```
+pip install -r requirements.txt
+python app.py
+```
+"""
+
+
+def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False) -> None:
+    """Write a Gradio Space that stands alone. It carries this package's source, since PyPI does not have it."""
+    record = checkpoint[KEY]
+    gradio = import_extra("gradio", "play").__version__
+    data = json.loads(json.dumps(record["config"]["data"]))
+    arguments = data.setdefault("init_args", {})
+    kind = data["class_path"].rpartition(".")[2]
+    require(
+        arguments.get("environment")
+        or kind not in ("EnvironmentDataModule", "ConversationDataModule")
+        or record["environment"] == "Imitation",
+        "This run was built in Python, so its checkpoint lacks the environment's settings. Train from a config.",
+    )
+    sources = [arguments.pop(key, None) for key in SOURCES]
+    limits = {key: checkpoint["hyper_parameters"].get(key) for key in ("max_new_tokens", "max_episode_tokens")}
+    limits["max_new_tokens"] = (record["config"].get("eval") or {}).get("max_new_tokens") or limits["max_new_tokens"]
+    model = {"model_name_or_path": "model", "trust_remote_code": record["trust_remote_code"], **limits}
+    config = {"model": {"class_path": "rlvr_lightning.modules.model.ModelModule", "init_args": model}, "data": data}
+    front = {"title": record["environment"], "sdk": "gradio", "sdk_version": gradio, "app_file": "app.py"}
+    front |= {"python_version": f"3.{sys.version_info.minor}", "tags": [PROJECT]}
+
+    with replacing(folder) as draft:
+        draft.mkdir()
+        needs = {f"gradio=={gradio}", *_requirements(json.dumps(data))}
+        _carry(data, draft, needs)
+        _copy(Path(rlvr_lightning.__file__).parent, draft)
+        if licence := metadata.distribution(PROJECT).read_text("licenses/LICENSE"):
+            (draft / "rlvr_lightning" / "LICENSE").write_text(licence, encoding="utf-8")
+        export(checkpoint, draft / "model", trusted=trusted)
+        files = {
+            "README.md": README.format(front=yaml.safe_dump(front, sort_keys=False)),
+            "app.py": APP,
+            "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
+            "requirements.txt": "".join(f"{line}\n" for line in sorted(needs)),
+        }
+        if any(sources) and record["environment"] not in ("TicTacToe", "Countdown"):
+            files["tasks.json"] = checkpoint[kind]["dev_tasks"]
+            log.warning("tasks.json in the Space holds your dev set, answers included. Read it before you publish.")
+        for name, text in files.items():
+            (draft / name).write_text(text, encoding="utf-8")
+
+
+def _requirements(settings: str) -> list[str]:
+    markers = [f"extra == '{extra}'" for extra, word in EXTRAS.items() if word in settings]
+    lines = [line.replace('"', "'") for line in metadata.requires(PROJECT) or []]
+    extras = [line.partition(";")[0] for line in lines if any(marker in line for marker in markers)]
+    return [line for line in lines if "extra ==" not in line] + extras
+
+
+def _carry(value: Any, draft: Path, needs: set[str]) -> Any:
+    """Bring along the code and the files that settings name, and change the settings to name the copies."""
+    if isinstance(value, dict):
+        names = foreign_code(value) + ([value["class_path"]] if "class_path" in value else [])
+        for name in names:
+            if ".py:" not in name:
+                _carry_module(name.replace(":", ".").partition(".")[0], draft, needs)
+        value.update({key: _carry(item, draft, needs) for key, item in value.items()})
+    elif isinstance(value, list):
+        return [_carry(item, draft, needs) for item in value]
+    elif isinstance(value, str) and "\n" not in value and len(value) < 250:
+        file, _, function = value.rpartition(":")
+        if file.endswith(".py") and function.isidentifier():
+            return f"{_copy_own(Path(file).expanduser(), draft)}:{function}"
+        if Path(value).is_absolute() and Path(value).exists():
+            log.warning(f"The settings name {value}. Copy it into the Space, as {Path(value).name}.")
+            return Path(value).name
+    return value
+
+
+def _carry_module(name: str, draft: Path, needs: set[str]) -> None:
+    if name == "rlvr_lightning":
+        return
+    if installed := metadata.packages_distributions().get(name):
+        needs.add(f"{installed[0]}=={metadata.version(installed[0])}")
+        return
+    beside = [path for path in (Path(f"{name}.py"), Path(name)) if name.isidentifier() and path.exists()]
+    spec = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    if not beside and not (spec and spec.origin):
+        raise UserError(f"The Space needs your module {name}. Export from the folder that holds it.")
+    source = beside[0] if beside else Path(str(spec and spec.origin))
+    _copy_own(source.parent if source.name == "__init__.py" else source, draft)
+
+
+def _copy_own(source: Path, draft: Path) -> str:
+    require(source.exists(), f"The Space needs {source}. Export from the folder where you trained.")
+    if not (copy := draft / source.name).exists() and source.name not in ("app.py", "model"):
+        _copy(source, draft)
+        log.info(f"The Space holds a copy of {source}. Add any package that it imports to requirements.txt.")
+    require(
+        copy.exists() and (source.is_dir() or copy.read_bytes() == source.read_bytes()),
+        f"The Space already has another {source.name}. Rename {source}.",
+    )
+    return source.name
+
+
+def _copy(source: Path, draft: Path) -> None:
+    """Of a folder, the source files alone: data and secrets may lie beside them."""
+    files = [file for file in source.rglob("*") if file.suffix in (".py", ".css", ".js", ".html")]
+    for file in files if source.is_dir() else [source]:
+        if not file.absolute().is_relative_to(draft):
+            (copy := draft / file.relative_to(source.parent)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)

@@ -1,0 +1,72 @@
+"""What a command takes from a checkpoint."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.runs import hub
+from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
+from rlvr_lightning.runs.trust import Screen
+
+FOR_SCORING = ("seed_everything", "model", "data", "eval")
+OUTPUTS = ("hub", "loggers", "logger", "callbacks", "profiler", "plugins", "default_root_dir")
+
+
+def open_checkpoint(name: str) -> tuple[Path, dict[str, Any]]:
+    path = hub.download(name) if name.startswith(hub.SCHEME) else Path(name)
+    return path, read_checkpoint(path)
+
+
+def stored_config(
+    checkpoint: dict[str, Any], name: str, command: str, trusted: bool, given: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The checkpoint's settings that `command` may start from. `given` are the user's own, from `own_settings`."""
+    try:
+        config = json.loads(json.dumps(checkpoint[KEY]["config"]))  # what is checked is just what the parser gets
+        trainer = dict(config.get("trainer") or {})
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"The settings in {name} are damaged. Use the run's other checkpoint.") from error
+    if command != "fit":  # devices, accounts and folders were those of the training machine
+        config = {key: config[key] for key in FOR_SCORING if key in config}
+        trainer = {"precision": trainer.get("precision")}
+    elif name.startswith(hub.SCHEME):
+        log.info("Loggers, callbacks and --hub settings are not taken from the Hub. Give your own, if you want any.")
+        config, trainer = ({key: part[key] for key in part if key not in OUTPUTS} for part in (config, trainer))
+    elif not Path(str(trainer.get("default_root_dir"))).is_dir():
+        trainer.pop("default_root_dir", None)
+    screen = Screen(config | {"trainer": trainer}, given or {})
+    require(
+        trusted or not screen.foreign,
+        f"{name} asks to run code that is not part of rlvr-lightning:\n"
+        + "".join(f"  {each[:300]}\n" for each in dict.fromkeys(screen.foreign))
+        + "If you trust it, add --trust_checkpoint. Or replace these settings with your own.",
+    )
+    return screen.config
+
+
+def foreign_names(config: dict[str, Any]) -> list[str]:
+    """The code that `config` names beyond our own and our dependencies' known kinds."""
+    return Screen(config, {}).foreign
+
+
+def own_settings(configs: Sequence[dict[str, Any]], flags: Sequence[str]) -> dict[str, Any]:
+    """What the user's configs and flags set, by names without `init_args`."""
+    pairs = [pair for config in configs for pair in config.items()]
+    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
+        if flag.startswith("--"):
+            key, equals, text = flag[2:].partition("=")
+            with suppress(yaml.YAMLError, ValueError):
+                pairs.append((key, yaml.safe_load(text if equals else following)))
+    return dict(each for key, value in pairs for each in _flat(str(key), value))
+
+
+def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not key.endswith(".init_args"):
+        yield key.replace(".init_args", ""), value
+    for name, item in value.items() if isinstance(value, dict) else ():
+        yield from _flat(f"{key}.{name}", item)

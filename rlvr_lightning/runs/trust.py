@@ -1,0 +1,199 @@
+"""What a checkpoint's settings may name without --trust_checkpoint.
+
+The parser imports as it reads: a `class_path` at any depth, a bare string where it expects a class, a further config
+file. So the settings are walked first, beside the annotations of the classes that they are for.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from pkgutil import resolve_name
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import lightning.pytorch as pl
+
+from rlvr_lightning import callbacks, datamodules, environments, modules
+from rlvr_lightning.environments.rewards.loading import foreign_code
+
+LIGHTNING = {
+    "callbacks": ["DeviceStatsMonitor", "EarlyStopping", "LearningRateMonitor", "Timer"],
+    "loggers": ["CSVLogger", "TensorBoardLogger", "WandbLogger"],
+    "strategies": ["DDPStrategy"],
+}
+OPTIMIZER = re.compile(r"(torch|bitsandbytes)\.optim\.([a-z]+\.)?[A-Z]\w*")
+PLAIN = (str, int, float, bool, NoneType, Path, timedelta, list, tuple, dict, Sequence, Mapping, Union, UnionType)
+
+
+@cache
+def known_classes() -> dict[str, type]:
+    """By each import path that a config may use."""
+    homes: dict[Any, list[str]] = {home: home.__all__ for home in (callbacks, datamodules, environments, modules)}
+    homes |= {resolve_name(f"lightning.pytorch.{home}"): names for home, names in LIGHTNING.items()}
+    return {
+        f"{module}.{name}": kind
+        for home, names in homes.items()
+        for name in names
+        if isinstance(kind := getattr(home, name), type)
+        for module in (home.__name__, kind.__module__)
+    }
+
+
+class Screen:
+    """Lists in `foreign` what a stored config would run, leaving out of `config` what the user replaces.
+
+    `given` holds the user's own settings by their short names, such as "model.optimizer".
+    """
+
+    def __init__(self, stored: dict[str, Any], given: Mapping[str, Any]) -> None:
+        self.given = given
+        self.foreign: list[str] = []
+        self.config = {key: self._section(key, value) for key, value in stored.items() if value is not None}
+
+    def _section(self, key: str, value: Any) -> Any:
+        if key in ("model", "data"):
+            return self._instance(value, key)
+        if key == "trainer" and isinstance(value, dict):
+            return self._arguments(pl.Trainer, value, key)
+        if key == "seed_everything":
+            safe = isinstance(value, int)
+        elif key == "loggers":
+            safe = isinstance(value, list) and all(map(_is_word, value))
+        else:  # the numbers and names for one of our callbacks
+            safe = str(key).isidentifier() and isinstance(value, dict) and not _hides_class(value, Any)
+        self.foreign += [] if safe else [f"{key}: {value}"]
+        return value
+
+    def _arguments(self, kind: type, arguments: dict[str, Any], path: str) -> dict[str, Any]:
+        hints = _parameters(kind)
+        kept = {}
+        for name, value in arguments.items():
+            key = f"{path}.{name}"
+            before = len(self.foreign)
+            hint = hints.get(name, object)
+            if found := _named_code(kind, name, value):
+                self.foreign += found
+            elif not _is_plain(hint):
+                value = self._instance(value, key)
+            elif _hides_class(value, hint):
+                self.foreign.append(f"{key}: {value}")
+            # Settings for a class are merged into the stored ones. Anything else takes their place.
+            merged = isinstance(value, dict) and not _is_plain(hint)
+            if (
+                len(self.foreign) > before
+                and key in self.given
+                and not (merged and isinstance(self.given[key], dict | str))
+            ):
+                del self.foreign[before:]
+            else:
+                kept[name] = value
+        return kept
+
+    def _instance(self, value: Any, path: str) -> Any:
+        """A value for a parameter that can take a class or a function."""
+        if isinstance(value, list):
+            return [self._instance(item, f"{path}[]") for item in value]
+        if value is None or isinstance(value, int | float) or _is_word(value):
+            return value
+        if not (isinstance(value, dict) and isinstance(value.get("class_path"), str)):
+            self.foreign.append(value if isinstance(value, str) else f"{path}: {value}")
+            return value
+        name = value["class_path"]
+        arguments = value.get("init_args") or {}
+        kind = known_classes().get(name)
+        own = self.given.get(f"{path}.class_path", self.given.get(path))
+        if kind is None and isinstance(own, str) and isinstance(arguments, dict) and (kind := _find(own)):
+            if own != name:
+                arguments = {key: item for key, item in arguments.items() if key in _parameters(kind)}
+            value = {**value, "class_path": own}
+        if kind is None or not isinstance(arguments, dict):
+            self.foreign += [name, *(_rewards(arguments) if isinstance(arguments, dict) else [])]
+            return value
+        others = {key: item for key, item in value.items() if key not in ("class_path", "init_args")}
+        if others not in ({}, {"dict_kwargs": {}}):  # these reach the class unchecked
+            self.foreign.append(f"{name} with {others}")
+        return {**value, "init_args": self._arguments(kind, arguments, path)}
+
+
+def _named_code(kind: type, name: str, value: Any) -> list[str]:
+    """Plain settings that we, and not the parser, turn into code."""
+    if name == "trust_remote_code" and value:
+        return ["the model's own code (trust_remote_code)"]
+    if name == "sampler" and value not in ("tree", "plain"):
+        return [f"the sampler {value}"]
+    if name == "optimizer" and not OPTIMIZER.fullmatch(str(value)):
+        return [str(value)]
+    if issubclass(kind, datamodules.ReasoningGymDataModule):  # some of its generators and scorers call eval
+        if name == "tasks":
+            entries = value if isinstance(value, list) else [value]
+            texts = [entry.get("args") if isinstance(entry, dict) else entry for entry in entries]
+            if not isinstance(value, list) or not all(re.fullmatch(r"\w*|[-+*/]", text) for text in _strings(texts)):
+                return [f"reasoning-gym with the settings {value}"]
+        elif str(name).endswith("_file") and value:
+            return [f"reasoning-gym on the tasks of {value}"]
+    if name == "rewards" and not isinstance(value, list):  # the parser might read it as YAML, or as a file's name
+        return [f"the rewards {value}"]
+    return _rewards({name: value})
+
+
+def _rewards(arguments: dict[str, Any]) -> list[str]:
+    return [f"the reward {name}" for name in foreign_code(arguments)]
+
+
+def _find(name: str) -> type | None:
+    """A class that the user names. If there is none, the parser will say so."""
+    with suppress(ImportError, AttributeError, ValueError):
+        known = (kind for path, kind in known_classes().items() if path.endswith(f".{name}"))
+        kind = resolve_name(name) if "." in name else next(known, None)
+        return kind if isinstance(kind, type) else None
+    return None
+
+
+def _parameters(kind: type) -> dict[str, Any]:
+    """Annotations, including those of the base classes that `**kwargs` goes to."""
+    found: dict[str, Any] = {}
+    for base in kind.__mro__[:-1]:
+        if "__init__" in vars(base):
+            try:
+                signature = inspect.signature(vars(base)["__init__"], eval_str=True)
+            except NameError:  # annotations that stay text do not count as plain
+                signature = inspect.signature(vars(base)["__init__"])
+            found = {name: parameter.annotation for name, parameter in signature.parameters.items()} | found
+            if signature.parameters and list(signature.parameters.values())[-1].kind != inspect.Parameter.VAR_KEYWORD:
+                break
+    return found
+
+
+def _parts(hint: Any) -> list[Any]:
+    if get_origin(hint) is Literal:
+        return [str]
+    return [get_origin(hint) or hint, *(part for each in get_args(hint) if each is not ... for part in _parts(each))]
+
+
+def _is_plain(hint: Any) -> bool:
+    return all(part is Any or part in PLAIN for part in _parts(hint))
+
+
+def _is_word(value: Any) -> bool:
+    """Such as `ddp` or `auto`. The parser would read a file of that name as a config."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[a-z][a-z0-9_]{0,60}", value)) and not Path(value).is_file()
+
+
+def _hides_class(value: Any, hint: Any) -> bool:
+    if isinstance(value, dict):
+        return any("class_path" in str(key) or _hides_class(item, hint) for key, item in value.items())
+    if isinstance(value, list):
+        return any(_hides_class(item, hint) for item in value)
+    return isinstance(value, str) and ":" in value and Any in _parts(hint)  # there, text is read again as YAML
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)

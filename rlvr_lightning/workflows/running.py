@@ -1,0 +1,101 @@
+"""A Trainer with a run folder of its own, for fit, validate and test."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger
+
+from rlvr_lightning.callbacks import CollapseWarnings, Progress
+from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.files import write_text
+from rlvr_lightning.modules import FullySharded
+from rlvr_lightning.modules.strategy import is_rank_zero
+from rlvr_lightning.runs.folder import CONFIG, locked, new_folder, resumed_folder, set_run_folder, unused_folder
+from rlvr_lightning.runs.loggers import close, make_loggers, make_room
+from rlvr_lightning.workflows.ranks import check_launch, ending_ranks
+from rlvr_lightning.workflows.settings import CALLBACKS, Settings
+
+
+@contextmanager
+def running(settings: Settings, output: Path | None = None) -> Iterator[tuple[Trainer, Path]]:
+    """A new folder is removed again if the run fails before it has a result."""
+    fitting = settings.command == "fit"
+    root = settings.config.trainer.default_root_dir
+    name = settings.name if fitting else settings.command
+    options = settings.build("trainer").as_dict()
+    folder = resumed_folder(settings.ckpt_path) if fitting else None
+    is_new = False
+    if not is_rank_zero():
+        folder = Path(root, name)  # never written to
+    elif output and folder != output:
+        folder = unused_folder(output)
+    elif folder is None:
+        folder = new_folder(root, name)
+        is_new = True
+    options["default_root_dir"] = folder  # under SLURM, Lightning would resume from any hpc_ckpt in the shared root
+    held = ExitStack()
+    if fitting and is_rank_zero():
+        held.enter_context(locked(folder))
+    loggers: list[Logger] = []
+    try:
+        loggers = _loggers(settings, options["logger"], folder)
+        options["logger"] = loggers or False
+        trainer = _trainer(settings, options, folder)
+        check_launch(trainer)
+        set_run_folder(trainer, folder)
+        if is_new:
+            write_config(settings, folder)
+        with ending_ranks(trainer):
+            yield trainer, folder
+    except Exception:
+        if is_new and not any(folder.glob("*.ckpt")) and not any(folder.rglob("*.json*")):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        held.close()
+        close(loggers)
+
+
+def _loggers(settings: Settings, given: Any, folder: Path) -> list[Logger]:
+    """Those of --trainer.logger and those of --loggers. With neither, a fit gets TensorBoard."""
+    if given is False:
+        return []
+    own = [] if given in (None, True) else [given] if isinstance(given, Logger) else list(given)
+    names = settings.config.loggers or (["tensorboard"] if settings.command == "fit" and not own else [])
+    step = settings.checkpoint["global_step"] if settings.checkpoint else None
+    return [*map(make_room, own), *make_loggers(names, folder, step, settings.resolved)]
+
+
+def write_config(settings: Settings, folder: Path) -> None:
+    write_text(folder / CONFIG, yaml.safe_dump(settings.resolved, sort_keys=False, allow_unicode=True))
+
+
+def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Trainer:
+    fitting = settings.command == "fit"
+    require(not options["gradient_clip_val"], "Set --model.max_grad_norm, not --trainer.gradient_clip_val.")
+    require(options["accumulate_grad_batches"] == 1, "Raise --data.tasks_per_step, not accumulate_grad_batches.")
+    given = options["callbacks"] or []
+    callbacks = list(given) if isinstance(given, list) else [given]
+    for key in CALLBACKS if fitting else ["eval"]:
+        if not any(isinstance(callback, CALLBACKS[key]) for callback in callbacks):
+            callbacks.append(settings.build(key))
+    if fitting and not any(isinstance(callback, CollapseWarnings) for callback in callbacks):
+        callbacks.append(CollapseWarnings())
+    if options["enable_progress_bar"] is not False:
+        callbacks.insert(0, Progress())
+    if options["strategy"] in ("fsdp", "fsdp2"):
+        options["strategy"] = FullySharded()
+    if options["accelerator"] == "auto" and not torch.cuda.is_available():
+        options["accelerator"] = "cpu"  # not Apple's GPU, which the engine has never run on
+    fixed = {"inference_mode": False, "enable_model_summary": False, "enable_autolog_hparams": False}
+    options.update(fixed, callbacks=callbacks, precision=settings.precision)
+    try:
+        return Trainer(**options)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"The trainer's settings are wrong: {brief(error)}") from error

@@ -1,0 +1,226 @@
+"""A pipeline's stages: read from its file, changed by flags, and checked before any of them runs."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlvr_lightning.commands import collect, export, init_model
+from rlvr_lightning.configs import find_config
+from rlvr_lightning.datamodules.reading import read_config
+from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.runs.checkpoints import without_secrets
+from rlvr_lightning.runs.stored import FOR_SCORING
+from rlvr_lightning.workflows.players import add_player_arguments, other_player, player_name
+from rlvr_lightning.workflows.settings import CALLBACKS, SECTIONS, Settings, parse
+
+REFERENCE = "stage:"
+MAX_STAGES = 100
+PLAYER = ("player", "endpoint")
+USES = {  # the sections of a config that each command acts on
+    "init-model": ("seed_everything", "data", "size"),
+    "collect": ("seed_everything", "data", "model", *PLAYER, "count", "filters", "temperature"),
+    "fit": SECTIONS,
+    "validate": (*FOR_SCORING, "trainer", *PLAYER),
+    "test": (*FOR_SCORING, "trainer", *PLAYER),
+    "export": (),
+}
+OURS = ("output", "trainer.default_root_dir")  # the pipeline sets these
+Flags = list[tuple[str, list[str]]]
+
+
+@dataclass
+class Stage:
+    name: str
+    command: str
+    config: dict[str, Any]  # every setting, with `stage:NAME` still standing for an earlier stage's output
+    chosen: dict[str, Any]  # those that are not defaults, by dotted name
+    needs_trust: bool = False  # it may load a checkpoint of this pipeline that names the user's own code
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The stage that each setting refers to."""
+        return {key: name for key, value in self.chosen.items() if (name := referred(value))}
+
+
+def referred(value: Any) -> str | None:
+    return value.removeprefix(REFERENCE) if isinstance(value, str) and re.fullmatch(REFERENCE + r"\S+", value) else None
+
+
+def read_stages(name: str, arguments: list[str]) -> dict[str, Stage]:
+    file = read_config(find_config(name))
+    written = file.pop("stages", None)
+    require(written is not None, f"{name} has no `stages`. For one run, use: rlvr-lightning fit --config {name}")
+    require(not file, f"{name} has {', '.join(map(str, file))} beside `stages`. Move each setting into its stages.")
+    require(
+        isinstance(written, dict) and 0 < len(written) <= MAX_STAGES,
+        f"In {name}, write from 1 to {MAX_STAGES} stages, each as `NAME:` with its `command` and settings below.",
+    )
+    flags = _flags(arguments)
+    common = [(key, values) for key, values in flags if key.partition(".")[0] not in written]
+    unused = {key for key, _ in common}
+    stages = dict[str, Stage]()
+    for title, body in written.items():
+        own = [(key.partition(".")[2], values) for key, values in flags if key.startswith(f"{title}.")]
+        try:
+            stages[title], used = _stage(title, body, own, common, stages)
+        except UserError as error:
+            raise UserError(f"Stage {title}: {error}") from error
+        unused -= used
+    require(
+        not unused,
+        f"No stage takes --{min(unused, default='')}. Check its spelling, or put a stage's name in front of the "
+        f"setting: {', '.join(stages)}.",
+    )
+    return stages
+
+
+def _flags(arguments: list[str]) -> Flags:
+    flags: Flags = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            key, equals, value = argument[2:].partition("=")
+            flags.append((key, [value] if equals else []))
+        else:
+            require(flags, f"{argument!r} follows no option. Write settings as --NAME VALUE or --STAGE.NAME VALUE.")
+            flags[-1][1].append(argument)
+    return flags
+
+
+def _words(flags: Flags) -> list[str]:
+    return [
+        w for key, values in flags for w in ([f"--{key}={values[0]}"] if len(values) == 1 else [f"--{key}", *values])
+    ]
+
+
+def flag_words(config: dict[str, Any]) -> list[str]:
+    """Flat settings as a command line."""
+    kept = {key: value for key, value in config.items() if value is not None and value is not False}
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
+
+
+def _stage(name: Any, body: Any, own: Flags, common: Flags, earlier: dict[str, Stage]) -> tuple[Stage, set[str]]:
+    """The stage, and which of the `common` flags it took."""
+    require(
+        isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII),
+        "a name is text of up to 40 letters, digits, - and _.",
+    )
+    require(all(name not in sections for sections in USES.values()), "that is a setting's name. Choose another.")
+    require(isinstance(body, dict) and body.get("command") in list(USES), f"set `command` to one of {', '.join(USES)}.")
+    body = dict(body)
+    command = body.pop("command")
+    for key in [*dict(leaves(body)), *dict(own)]:
+        require(key not in OURS, f"the pipeline chooses where a stage writes. Remove {key}.")
+    if command == "export":
+        config = parse(export.make_parser(), flag_words(body) + _words(own)).as_dict()
+        _check_inputs(stage := Stage(name, command, config, config), earlier)
+        stage.needs_trust = any(earlier[each].needs_trust for each in stage.inputs.values())
+        return stage, set()
+
+    start = []
+    source = "".join(dict(own).get("ckpt_path", [])) or body.get("ckpt_path")
+    body.pop("ckpt_path", None)
+    own = [flag for flag in own if flag[0] != "ckpt_path"]
+    if trainer := referred(source):  # its checkpoint is yet to come, but will hold that stage's settings
+        _check_inputs(Stage(name, command, {}, {"ckpt_path": source}), earlier)
+        stored = earlier[trainer].config
+        kept = {key: stored[key] for key in (SECTIONS if command == "fit" else FOR_SCORING) if key in stored}
+        kept.setdefault("trainer", {"precision": stored["trainer"].get("precision")})
+        start.append(f"--config={json.dumps(kept)}")
+    elif source:
+        start.append(f"--ckpt_path={source}")
+    if "config" in body:
+        start.append(f"--config={body.pop('config')}")
+    start.append(f"--config={json.dumps(body)}")
+
+    settings = _parse(command, start + _words(own))
+    teaches = command == "collect" or any(key.partition(".")[0] in PLAYER for key in [*body, *dict(own)])
+    sections = [section for section in USES[command] if teaches or section not in PLAYER]
+    places = {key: place for key, _ in common if (place := _place(settings, key, sections))}
+    if places:
+        settings = _parse(command, start + _words([(places[k], v) for k, v in common if k in places] + own))
+
+    config, chosen = (_dump(settings, USES[command], skip_default) for skip_default in (False, True))
+    require(without_secrets(config) == config, "a key or password would be saved. Put it in an environment variable.")
+    if "player" in USES[command]:
+        config["player"] = chosen["player"] = player_name(settings, has_checkpoint=bool(source))
+    origin = {"ckpt_path": source} if source else {}
+    stage = Stage(name, command, config | origin, dict(leaves(chosen)) | origin)
+    stage.needs_trust = bool(trainer or (command == "fit" and not source)) and settings.needs_trust
+    _check_inputs(stage, earlier)
+    _check_parts(stage, settings)
+    return stage, set(places)
+
+
+def _parse(command: str, argv: list[str]) -> Settings:
+    if command in ("init-model", "collect"):
+        add = init_model.add_arguments if command == "init-model" else collect.add_arguments
+        return Settings(command, [*argv, "--output=-"], add)
+    return Settings(command, argv) if command == "fit" else Settings(command, argv, add_player_arguments)
+
+
+def _place(settings: Settings, key: str, sections: list[str]) -> str | None:
+    """The name under which this stage takes a flag that is meant for all. No such flag replaces a reference."""
+    section, _, rest = key.replace(".init_args", "").partition(".")
+    if section not in sections or key in OURS:
+        return None
+    names = [key]
+    if section in ("model", "data") and rest:
+        names = [f"{section}.init_args.{rest}", f"{section}.init_args.environment.init_args.{rest}"]
+    place = next((name for name in names if name.rstrip("+") in settings.config), None)
+    return None if place is None or referred(settings.config.get(place.rstrip("+"))) else place
+
+
+def _dump(settings: Settings, sections: tuple[str, ...], skip_default: bool) -> dict[str, Any]:
+    dump = json.loads(settings.parser.dump(settings.config, "json", skip_unset=False, skip_default=skip_default))
+    return {key: dump[key] for key in sections if dump.get(key) is not None}
+
+
+def _check_inputs(stage: Stage, earlier: dict[str, Stage]) -> None:
+    for key, name in stage.inputs.items():
+        require(
+            name in earlier,
+            f"{key} names {name!r}, which is no earlier stage. Choose from: {', '.join(earlier) or 'none'}.",
+        )
+        kinds = ["fit"] if key == "ckpt_path" else ["collect"] if key.endswith("_file") else []
+        kinds = kinds or ["init-model", "fit", "export"]
+        require(earlier[name].command in kinds, f"{key} cannot take {name!r}. Name a stage of {' or '.join(kinds)}.")
+
+
+def _check_parts(stage: Stage, settings: Settings) -> None:
+    """Build all that needs no earlier stage's output and no weights."""
+    for key, value in stage.chosen.items():
+        is_path = key.endswith("_file") or (key.endswith(("_path", "adapter")) and str(value).startswith(("/", ".")))
+        require(
+            not is_path or not value or referred(value) or Path(value).exists(), f"There is no {value}. Check {key}."
+        )
+    if stage.command == "init-model":
+        init_model.Size(**stage.config["size"])
+    elif stage.command == "collect":
+        collect.check(settings)
+    elif stage.command != "fit" and player_name(settings) != "model":
+        other_player(settings)
+    else:
+        for key in "model", *CALLBACKS:
+            settings.build(key)
+    data = settings.data
+    if stage.command == "test" or not any(key.startswith("data.") for key in stage.inputs):
+        data.setup(stage.command)
+
+
+def leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting by the name of its flag."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from leaves(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def resolve(value: Any, path_of: Callable[[str, str], str], key: str = "") -> Any:
+    """`value`, with `path_of(stage, setting)` in the place of each reference."""
+    if isinstance(value, dict):
+        return {name: resolve(item, path_of, name) for name, item in value.items()}
+    return path_of(name, key) if (name := referred(value)) else value
