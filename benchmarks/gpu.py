@@ -132,7 +132,7 @@ def main() -> int:
             if part == "tests":
                 workers = min(12, os.cpu_count() or 1)
                 command = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers]
-                command, limit = [*command, *(ROOT / "tests" / name for name in GPU_TESTS)], TEST_SECONDS
+                command, limit = [*command, *(ROOT / "tests/engine" / name for name in GPU_TESTS)], TEST_SECONDS
             else:
                 command, limit = [__file__, "--one", part, folder, *["--rehearse"] * options.rehearse], CASE_SECONDS
             left = deadline - time.monotonic()

@@ -8,44 +8,25 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from rlvr_lightning import __version__
-from rlvr_lightning.configs import shipped
+from rlvr_lightning import __version__, usage
 from rlvr_lightning.errors import OUT_OF_MEMORY, UserError, is_out_of_memory, log, printable
 
-COMMANDS = {
-    "fit": "Train a model, or resume a run from --ckpt_path.",
-    "validate": "Score a checkpoint, an untrained model or another player on the dev set.",
-    "test": "The same, on --data.test_file.",
-    "score": "Score a file of predictions. It loads no model.",
-    "check": "Try a config in seconds, before a long run.",
-    "collect": "Play episodes with any player, and save them as conversations for SFT.",
-    "pipeline": "Run a file's stages in order, and carry on where it left off.",
-    "init-model": "Write a tiny untrained model for an environment.",
-    "export": "Turn a checkpoint into a Hugging Face model, an adapter or a Space.",
-    "play": "Try a model on a page in your browser.",
-    "report": "Write one HTML file about one run or several.",
-}
-
-
-def usage() -> str:
-    commands = "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())
-    return (
-        "usage: rlvr-lightning COMMAND [options]\n\n"
-        "Reinforcement learning with verifiable rewards for language models.\n\n"
-        f"commands:\n{commands}\n\nshipped configs:\n  " + "\n  ".join(shipped()) + "\n\n"
-        "Start with:  rlvr-lightning fit --config quickstart.yaml\n"
-        "A command's options:  rlvr-lightning COMMAND --help"
-    )
+HELP = ("-h", "--help")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in ("-h", "--help", "--version"):
-        print(f"rlvr-lightning {__version__}" if name == "--version" else usage())
+    if name in (*HELP, "--version"):
+        print(f"rlvr-lightning {__version__}" if name == "--version" else usage.overview())
         return 0
+    if name == "fit" and any(argument in HELP for argument in arguments):
+        print(usage.FIT)
+        return 0
+    arguments = ["--help" if argument == "--help_all" else argument for argument in arguments]
     try:
-        if name not in COMMANDS:
-            raise UserError(f"There is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+        if name not in usage.COMMANDS:
+            raise UserError(f"There is no command {name!r}. Choose from: {', '.join(usage.COMMANDS)}.")
         _quiet()
         command = importlib.import_module(f"rlvr_lightning.commands.{name.replace('-', '_')}")
         for library in "lightning", "lightning.pytorch", "lightning.fabric":  # they set their own level on import

@@ -60,3 +60,12 @@ def write_jsonl(path: str | Path, rows: Iterable[Any]) -> None:
 def copy_file(source: str | Path, target: Path) -> None:
     with replacing(target) as draft:
         shutil.copyfile(source, draft)
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name. Our files are replaced and never rewritten, so the two cannot clash."""
+    with replacing(target) as draft:
+        try:
+            os.link(source, draft)
+        except OSError:  # not every file system has links
+            shutil.copyfile(source, draft)

@@ -5,10 +5,12 @@ import re
 from statistics import fmean, variance
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import log, require
-from rlvr_lightning.modules.policy_gradient import equal_rewards
+from rlvr_lightning.modules.model import ours
+from rlvr_lightning.modules.step import equal_rewards
 
 MOST_GROUPS = 0.75
 MOST_REPLIES = 0.5
@@ -32,12 +34,14 @@ class CollapseWarnings(Callback):
         self._recent: list[dict[str, float]] = []
         self._most_reasoning = 0.0
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
+    ) -> None:
         if "groups" not in outputs:
             return
         metrics = outputs["metrics"]
         groups = outputs["groups"]
-        names = pl_module.data.environment.objective, "accuracy", "win", "reward"
+        names = ours(pl_module).data.environment.objective, "accuracy", "win", "reward"
         score = next(name for name in names if f"train/{name}" in metrics)
         measures = {
             "step": trainer.global_step,

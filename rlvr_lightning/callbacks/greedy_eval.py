@@ -1,34 +1,29 @@
-"""Evaluation on the dev set, and the choice of the best step."""
+"""Turns evaluation on, keeps its files, and chooses the best step."""
 
 import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.saving import Checkpoints
-from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import copy_file, write_json
-from rlvr_lightning.modules.model import ModelModule
-from rlvr_lightning.rollout.evaluation import Evaluation, evaluate
-from rlvr_lightning.rollout.metrics import HIGH, LOW, pass_at_k
+from rlvr_lightning.modules import loops
+from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
+from rlvr_lightning.modules.model import ModelModule, ours
+from rlvr_lightning.rollout.evaluation import Evaluation
 from rlvr_lightning.runs.folder import EVALUATIONS, evaluation_folder, run_folder
-from rlvr_lightning.seeds import derive
 
 DEFAULT_INTERVAL = 50
-
-
-class _Interrupted(Exception):
-    """A signal came. The evaluation is dropped, and the resumed run does it again."""
 
 
 class GreedyEval(Callback):
     """Scores greedy replies before training, every `trainer.val_check_interval` steps (50 if unset) and at the end.
 
+    The module's `validation_step` does the scoring. This callback schedules it, and keeps its predictions.
     It picks the step for `best.ckpt`, and adds a `Checkpoints` callback to a trainer that has none.
 
     Args:
@@ -53,13 +48,26 @@ class GreedyEval(Callback):
         self.objective = "reward"
         self.latest: dict[str, float] = {}
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        callbacks: list[Callback] = vars(trainer)["callbacks"]
-        if stage == "fit" and not any(isinstance(callback, Checkpoints) for callback in callbacks):
-            callbacks.append(Checkpoints())
-        self._saver = next((callback for callback in callbacks if isinstance(callback, Checkpoints)), None)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        should_stop = None
+        if stage == "fit":
+            self._saver = Checkpoints.of(trainer)
+            should_stop = partial(self._saver.interrupted, trainer)
+            interval = trainer.val_check_interval
+            if isinstance(interval, int) or interval == 1:  # 1.0 is Lightning's "unset". The module refuses the rest.
+                loops.evaluate_every(trainer, interval if isinstance(interval, int) else DEFAULT_INTERVAL)
+        bar = trainer.progress_bar_callback
+        progress = bar.on_evaluation if isinstance(bar, Progress) else None
+        plan = EvaluationPlan(self.max_new_tokens, self.samples, self.temperature, progress, should_stop)
+        ours(pl_module).evaluation_plan = plan
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        ours(pl_module).evaluation_plan = EvaluationPlan()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Bring the files back to the checkpoint: a killed run may have scored a step that it never saved."""
         if not trainer.is_global_zero:
             return
@@ -73,50 +81,67 @@ class GreedyEval(Callback):
                 copy_file(path, folder / path.name)
             write_json(folder / "metrics.json", self.history[self.best_step])
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._saver:
-            self._saver.listen()  # its own turn comes only after the first evaluation
-        if not self.history or (self._is_due(trainer) and trainer.global_step not in self.history):
-            self._during_fit(trainer, pl_module)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saver.listen()  # its own turn comes only after the first evaluation
+        step = trainer.global_step
+        was_interrupted = step % int(trainer.val_check_interval or 1) == 0 and step not in self.history
+        if not self.history or was_interrupted:
+            loops.evaluate_now(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._is_due(trainer):
-            self._during_fit(trainer, pl_module)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step not in self.history and not self._saver.signal:
+            loops.evaluate_now(trainer)
 
-    def _is_due(self, trainer: Trainer) -> bool:
-        interval = trainer.val_check_interval if isinstance(trainer.val_check_interval, int) else DEFAULT_INTERVAL
-        return trainer.global_step % interval == 0 or trainer.global_step == trainer.max_steps
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        ours(pl_module).evaluation = None
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.global_step not in self.history and not (self._saver and self._saver.signal):
-            self._during_fit(trainer, pl_module)  # stopped early, by max_time for one
+    on_test_start = on_validation_start
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn == "validate":
-            self._alone(trainer, pl_module, pl_module.data.dev_tasks, "dev")
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = ours(pl_module)
+        result = self._result(trainer, module, "dev")
+        if result and module.is_fitting:
+            self._keep(trainer, result, module.data.environment.objective)
+        elif result:
+            self._write_alone(trainer, result, "dev")
 
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._alone(trainer, pl_module, pl_module.data.test_tasks, "test")
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if result := self._result(trainer, ours(pl_module), "test"):
+            self._write_alone(trainer, result, "test")
 
-    def _during_fit(self, trainer: Trainer, module: ModelModule) -> None:
-        try:
-            result = self._evaluate(trainer, module, module.data.dev_tasks, "dev")
-            step = trainer.global_step
-        except _Interrupted:
-            return
+    def _result(self, trainer: Trainer, module: ModelModule, split: str) -> Evaluation | None:
+        """What the module found. None after a sanity check, or if a signal came."""
+        if trainer.sanity_checking:
+            return None
+        if module.evaluation is None:  # a subclass's own `validation_step` need not call ours
+            tasks = module.data.test_tasks if split == "test" else module.data.dev_tasks
+            try:
+                with trainer.precision_plugin.forward_context():
+                    module.evaluation = module.evaluate_on(tasks)
+            except Interrupted:
+                loops.drop_evaluation(trainer)
+                return None
+            log_scores(module, split, module.evaluation.metrics)
+        self.latest = module.evaluation.metrics
+        return module.evaluation
+
+    def _keep(self, trainer: Trainer, result: Evaluation, objective: str) -> None:
+        """Add an evaluation to the run's history and its folder, and have the step saved."""
+        step = trainer.global_step
         self.history[step] = result.metrics
-        saved_best = self.best_step
-        objective = module.data.environment.objective
         self.objective = objective if objective in result.metrics else "reward"
+        saved_best = self.best_step
         if self.best_step is None or self._rank(step) > self._rank(self.best_step):
             self.best_step = step
+        if isinstance(bar := trainer.progress_bar_callback, Progress):
+            bar.on_evaluated(step, result.metrics, objective)
         if trainer.is_global_zero:
-            result.write(evaluation_folder(run_folder(trainer), step))
+            folder = run_folder(trainer)
+            result.write(evaluation_folder(folder, step))
             if self.best_step == step:
-                result.write(run_folder(trainer))
-            self._prune(run_folder(trainer), saved_best)
-        if self._saver:
-            self._saver.request(best=self.best_step == step)
+                result.write(folder)
+            self._prune(folder, saved_best)
+        self._saver.request(best=self.best_step == step)
 
     def _prune(self, folder: Path, saved_best: int | None) -> None:
         # A best that was just beaten stays until the next time, since the checkpoint on disk still names it.
@@ -128,41 +153,12 @@ class GreedyEval(Callback):
         metrics = self.history[step]
         return round(metrics.get(self.objective, 0.0), 10), round(metrics["reward"], 10), step
 
-    def _alone(self, trainer: Trainer, module: ModelModule, tasks: list[Task], split: str) -> None:
-        result = self._evaluate(trainer, module, tasks, split)
-        # What trainer.validate and trainer.test return.
-        module.log_dict({f"{split}/{name}": float(value) for name, value in result.metrics.items()}, logger=False)
+    def _write_alone(self, trainer: Trainer, result: Evaluation, split: str) -> None:
+        """After `validate` or `test`. In a fit's folder, the files of its best step must stay."""
         if trainer.is_global_zero:
             folder = run_folder(trainer)
-            result.write(folder / split if self.history and (folder / EVALUATIONS).is_dir() else folder)
-
-    def _evaluate(self, trainer: Trainer, module: ModelModule, tasks: list[Task], split: str) -> Evaluation:
-        environment = module.data.environment
-        bar = trainer.progress_bar_callback
-
-        def play(episodes: list[Episode], temperature: float) -> list[Episode]:
-            if trainer.state.fn == "fit" and self._saver and self._saver.interrupted(trainer):
-                raise _Interrupted
-            return module.play(environment, episodes, temperature, self.max_new_tokens)
-
-        show = bar.on_evaluation if isinstance(bar, Progress) else lambda done, total: None
-        chunk = module.sample_batch_size * trainer.world_size  # a position costs much the same for few rows or many
-        with trainer.precision_plugin.forward_context():
-            result = evaluate(environment, partial(play, temperature=0.0), tasks, show, chunk)
-            if self.samples:
-                episodes = [Episode(task, derive("pass", task["id"], i)) for task in tasks for i in range(self.samples)]
-                episodes = play(episodes, temperature=self.temperature)
-                result.metrics |= pass_at_k(
-                    [episodes[i : i + self.samples] for i in range(0, len(episodes), self.samples)]
-                )
-        self.latest = result.metrics
-        logged = {f"{split}/{name}": float(x) for name, x in self.latest.items() if not name.startswith((LOW, HIGH))}
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in logged.items()})
-        for logger in trainer.loggers:
-            logger.log_metrics(logged, step=trainer.global_step)
-        if isinstance(bar, Progress) and trainer.state.fn == "fit":
-            bar.on_evaluated(trainer.global_step, self.latest, environment.objective)
-        return result
+            is_fits = self.history and (folder / EVALUATIONS).is_dir()
+            result.write(folder / split if is_fits else folder)
 
     def state_dict(self) -> dict[str, Any]:
         steps = {min(self.history), self.best_step, max(self.history)} if self.history else set()

@@ -8,12 +8,15 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from rlvr_lightning.callbacks.saving import Checkpoints, link
+from rlvr_lightning.callbacks.saving import Checkpoints
+from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.files import link
+from rlvr_lightning.modules.model import ModelModule, ours
 from rlvr_lightning.modules.strategy import from_all_ranks
 from rlvr_lightning.runs import hub
 from rlvr_lightning.runs.checkpoints import read_checkpoint
@@ -23,6 +26,14 @@ from rlvr_lightning.runs.folder import BEST, LAST, run_folder
 RETRY_SECONDS = (2.0, 10.0, 60.0)
 STAGE = ".hub"
 CHILD = f"import json, sys; from {__name__} import _export; _export(**json.loads(sys.argv[1]))"
+
+
+class Snapshot(NamedTuple):
+    """Checkpoints that are set aside for one push."""
+
+    job: dict[str, Any]  # the arguments of `_export`, as JSON
+    steps: list[int]  # of the weights, and of last.ckpt if that goes too
+    source: Path  # the run's checkpoint that the weights are from
 
 
 class HubPush(Callback):
@@ -60,15 +71,12 @@ class HubPush(Callback):
         self._pushed: list[int] = []  # the steps of the files in the latest push that arrived
         self._thread: threading.Thread | None = None
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit" or self.repo_id is None:
             return
-        adapted = pl_module.lora_rank or pl_module.adapter
+        adapted = ours(pl_module).lora_rank or ours(pl_module).adapter
         require(adapted or not self.adapter, "--hub.adapter needs LoRA. Set --model.lora_rank, or leave it out.")
-        callbacks: list[Callback] = vars(trainer)["callbacks"]
-        if not any(isinstance(callback, Checkpoints) for callback in callbacks):
-            callbacks.append(Checkpoints())
-        self._saver = next(callback for callback in callbacks if isinstance(callback, Checkpoints))
+        self._saver = Checkpoints.of(trainer)
         problem = ""
         if trainer.is_global_zero:
             try:
@@ -82,21 +90,25 @@ class HubPush(Callback):
         self._pushed = []
         self._cancelled = threading.Event()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
+    ) -> None:
         if self._active and self.every_n_steps and trainer.global_step % self.every_n_steps == 0:
             self._due = trainer.is_global_zero
             if self.checkpoint or self.weights == "latest":
                 self._saver.request(best=False)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: list[Task], batch_idx: int
+    ) -> None:
         # By now the step before has been saved. A push that falls due during another waits for it: none pile up.
         if self._due and not (self._thread and self._thread.is_alive()):
             self._due = False
-            if job := self._snapshot(trainer, pl_module):
-                self._thread = threading.Thread(target=self._push, args=(*job, True), daemon=True)
+            if snapshot := self._snapshot(trainer, ours(pl_module)):
+                self._thread = threading.Thread(target=self._push, args=(snapshot, True), daemon=True)
                 self._thread.start()
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """It comes after on_fit_end, so the run's own files are complete whatever the network does."""
         active = self._active
         self._active = False
@@ -105,15 +117,15 @@ class HubPush(Callback):
             log.info(f"Waiting for the last push to {self.repo_id}.")
             if self._thread:
                 self._thread.join()
-            if job := self._snapshot(trainer, pl_module):
-                self._push(*job, False)
+            if snapshot := self._snapshot(trainer, ours(pl_module)):
+                self._push(snapshot, background=False)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._active:
             self._active = self._due = False
             self._cancelled.set()
 
-    def _snapshot(self, trainer: Trainer, module: Any) -> tuple[dict[str, Any], list[int], Path] | None:
+    def _snapshot(self, trainer: Trainer, module: ModelModule) -> Snapshot | None:
         """Link the checkpoints to push, which training is then free to replace. None if there is nothing new."""
         folder = run_folder(trainer)
         source = folder / (BEST if self.weights == "best" and (folder / BEST).exists() else LAST)
@@ -128,9 +140,10 @@ class HubPush(Callback):
             log.warning(f"Cannot prepare a push to {self.repo_id}: {hub.reason(error)}.")
             return None
         options = {"adapter": self.adapter, "repo_id": self.repo_id, "base": module.model_name_or_path}
-        return {"stage": str(folder / STAGE), "trusted": module.trust_remote_code, **options}, steps, source
+        return Snapshot({"stage": str(folder / STAGE), "trusted": module.trust_remote_code, **options}, steps, source)
 
-    def _push(self, job: dict[str, Any], steps: list[int], source: Path, background: bool) -> None:
+    def _push(self, snapshot: Snapshot, background: bool) -> None:
+        job, steps, source = snapshot
         stage = Path(job["stage"])
         try:
             _export_apart(job) if background else _export(**job)

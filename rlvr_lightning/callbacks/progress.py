@@ -1,32 +1,29 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
-import time
-from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from rich import progress
-from rich.console import Console
+from tqdm import tqdm
 
-from rlvr_lightning.environments import Episode
+from rlvr_lightning.environments import Episode, Task
+from rlvr_lightning.meters import meter
 from rlvr_lightning.rollout.metrics import solved
 from rlvr_lightning.runs.scores import cell
 
-LINE_SECONDS = 5  # the least time between two plain lines
-
 
 class Progress(ProgressBar):
-    """Shows reward, accuracy and the time left, in training and in evaluation."""
+    """Shows reward, accuracy and the time left, in training and in evaluation.
+
+    Lightning's own bars count the batches of an epoch, and a run is one endless epoch.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.enabled = True
-        self._bar: progress.Progress | None = None
-        self._rows: dict[str, progress.TaskID] = {}
-        self._marks: dict[str, list[tuple[float, int]]] = {}  # recent (time, done) of each activity
-        self._last_line = 0.0
+        self._steps: tqdm | None = None
+        self._episodes: tqdm | None = None
 
     def disable(self) -> None:
         self.enabled = False
@@ -34,61 +31,62 @@ class Progress(ProgressBar):
     def enable(self) -> None:
         self.enabled = True
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if "step" not in self._marks:
-            self._show("step", trainer.global_step, trainer.max_steps, {})
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: list[Task], batch_idx: int
+    ) -> None:
+        if self.enabled and self._steps is None:
+            self._steps = meter("step", trainer.max_steps if trainer.max_steps > 0 else None, trainer.global_step)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
+    ) -> None:
+        if self._steps is None:
+            return
         metrics = outputs["metrics"]
         names = [name for name in ("reward", "accuracy", "win") if f"train/{name}" in metrics] or ["loss"]
-        self._show("step", trainer.global_step, trainer.max_steps, {name: metrics[f"train/{name}"] for name in names})
+        figures = {name: metrics[f"train/{name}"] for name in names}
+        self._steps.unit = _text(figures | trainer.progress_bar_metrics)
+        shown = self._steps.update()
+        if not shown and trainer.global_step == trainer.max_steps:
+            self._steps.refresh()
 
     def on_evaluation(self, done: list[Episode], total: int) -> None:
-        values = {"reward": fmean(e.score.reward for e in done), "accuracy": fmean(map(solved, done))} if done else {}
-        self._show("evaluation", len(done), total, values)
-        if len(done) == total:
-            self._marks.pop("evaluation", None)
-            if self._bar and "evaluation" in self._rows:
-                self._bar.remove_task(self._rows.pop("evaluation"))
-
-    def on_evaluated(self, step: int, metrics: dict[str, float], objective: str) -> None:
-        if self.enabled:
-            shown = "  ".join(
-                f"{name} {cell(metrics, name)}" for name in dict.fromkeys(["reward", objective]) if name in metrics
-            )
-            print(f"dev at step {step}:  {shown}", flush=True)
-
-    def _show(self, name: str, done: int, total: int, values: dict[str, float]) -> None:
+        """Hear of the episodes that an evaluation has played so far."""
         if not self.enabled:
             return
-        now = time.monotonic()
-        marks = self._marks[name] = [*self._marks.get(name, [])[-20:], (now, done)]
-        text = "  ".join(f"{key} {value:.3f}" for key, value in values.items())
-        if marks[0][1] < done < total:
-            text += f"  {timedelta(seconds=round((now - marks[0][0]) / (done - marks[0][1]) * (total - done)))} left"
-        count = f"{name} {done}/{total}" if total > 0 else f"{name} {done}"
-        if self._bar is None and (console := Console()).is_terminal:
-            columns = (
-                progress.TextColumn("{task.description}"),
-                progress.BarColumn(20),
-                progress.TextColumn("{task.fields[text]}"),
-            )
-            self._bar = progress.Progress(*columns, console=console, refresh_per_second=2)
-            self._bar.start()
-        if self._bar:
-            if name not in self._rows:
-                self._rows[name] = self._bar.add_task(name, total=total if total > 0 else None, text="")
-            self._bar.update(self._rows[name], description=count, completed=done, text=text)
-        elif values and (now - self._last_line >= LINE_SECONDS if done != total else name == "step"):
-            self._last_line = now
-            print(f"{count}  {text}", flush=True)
+        if len(done) == total:
+            self._close_episodes()
+            return
+        if self._episodes is None:
+            self._episodes = meter("evaluation", total)
+        if done:
+            rewards = [episode.score.reward for episode in done]
+            self._episodes.unit = _text({"reward": fmean(rewards), "accuracy": fmean(map(solved, done))})
+            self._episodes.update(len(done) - self._episodes.n)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if self._bar:
-            self._bar.stop()
-        self._bar = None
-        self._rows = {}
-        self._marks = {}
+    def on_evaluated(self, step: int, metrics: dict[str, float], objective: str) -> None:
+        """Hear the result of an evaluation during a fit."""
+        if self.enabled:
+            names = [name for name in dict.fromkeys(["reward", objective]) if name in metrics]
+            line = f"dev at step {step}:  " + "  ".join(f"{name} {cell(metrics, name)}" for name in names)
+            if self._steps is not None:
+                self._steps.clear()
+            print(line, flush=True)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def _close_episodes(self) -> None:
+        if self._episodes is not None:
+            self._episodes.close()
+        self._episodes = None
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close_episodes()
+        if self._steps is not None:
+            self._steps.close()
+        self._steps = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
+
+
+def _text(figures: dict[str, float]) -> str:
+    return "".join(f"  {name} {value:.3f}" for name, value in figures.items())

@@ -5,11 +5,12 @@ from collections import deque
 from statistics import median_low
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.modules import PolicyGradient
+from rlvr_lightning.modules.model import ours
 from rlvr_lightning.seeds import seeded
 
 
@@ -31,24 +32,28 @@ class Revisit(Callback):
         self.share = share
         self.waiting: deque[Task] = deque(maxlen=capacity)
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         require(isinstance(pl_module, PolicyGradient), "Revisit needs rewards. Take it out of this run's callbacks.")
-        tasks = pl_module.data.train_tasks(0)
+        tasks = ours(pl_module).data.train_tasks(0)
         require(self.share * len(tasks) >= 1, "Revisit has room for no task. Raise its share or --data.tasks_per_step.")
         try:
             json.dumps(tasks)
         except TypeError as error:
             raise UserError(f"Revisit saves tasks in checkpoints: {error}. Keep only plain data in a task.") from error
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: list[Task], batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: list[Task], batch_idx: int
+    ) -> None:
         count = min(len(self.waiting), int(self.share * len(batch)))
         # Random places: a stratified batch has each kind of task in a place of its own.
-        for place in seeded(pl_module.data.seed, trainer.global_step, "revisit").sample(range(len(batch)), count):
+        for place in seeded(ours(pl_module).data.seed, trainer.global_step, "revisit").sample(range(len(batch)), count):
             batch[place] = self.waiting.popleft()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
+    ) -> None:
         for group in outputs["groups"]:
             if median_low(episode.score.reward for episode in group) < self.below:
                 self.waiting.append(group[0].task)

@@ -7,11 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
+from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import json_line
+from rlvr_lightning.modules import loops
+from rlvr_lightning.modules.model import ours
 from rlvr_lightning.rollout.evaluation import prediction
 from rlvr_lightning.runs.folder import run_folder
 
@@ -22,7 +25,7 @@ SAMPLES = 4
 
 
 class RunLog(Callback):
-    """Writes each step's metrics, and some of its groups, a line for each episode.
+    """Writes all that a step logs with `self.log`, and some of its groups, a line for each episode.
 
     Args:
         groups: Groups to keep of a step.
@@ -35,24 +38,50 @@ class RunLog(Callback):
         )
         self.groups = groups
         self.every_n_steps = every_n_steps
+        self._unwritten: dict[str, float] | None = None  # a step's row waits for whatever its later hooks log
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             for name in METRICS, EPISODES:
                 _rewind(run_folder(trainer) / name, trainer.global_step)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def _write_metrics(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        row = self._unwritten
+        self._unwritten = None
+        if row is None:
+            return
+        evaluation = ours(pl_module).evaluation
+        elsewhere = {"step", "epoch", *(f"dev/{name}" for name in (evaluation.metrics if evaluation else ()))}
+        logged = {name: float(value) for name, value in loops.logged_in_step(trainer).items() if name not in elsewhere}
+        _append(run_folder(trainer) / METRICS, [row | logged])
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: list[Task], batch_idx: int
+    ) -> None:
+        self._write_metrics(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._write_metrics(trainer, pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        with suppress(OSError):  # it must not hide the cause, which may be a full disk
+            self._write_metrics(trainer, pl_module)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._write_metrics(trainer, pl_module)
         if trainer.is_global_zero and trainer.state.fn == "fit":  # after a power cut too, the logs reach the checkpoint
             for name in METRICS, EPISODES:
                 with (run_folder(trainer) / name).open("ab") as file:
                     os.fsync(file.fileno())
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
+    ) -> None:
         if not trainer.is_global_zero:
             return
         step = trainer.global_step
         folder = run_folder(trainer)
-        _append(folder / METRICS, [{"step": step, **outputs["metrics"]}])
+        self._unwritten = {"step": step, **outputs["metrics"]}
         if "groups" not in outputs or (step % self.every_n_steps and step > 1):
             return
         groups = outputs["groups"]

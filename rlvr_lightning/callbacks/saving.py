@@ -1,40 +1,35 @@
 """best.ckpt, last.ckpt and model/, and a last checkpoint when the run is interrupted."""
 
 import os
-import shutil
 import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import log, require
-from rlvr_lightning.files import copy_file, replacing
-from rlvr_lightning.modules.strategy import from_all_ranks, is_rank_zero
+from rlvr_lightning.files import copy_file, link
+from rlvr_lightning.modules import loops
+from rlvr_lightning.modules.model import ours
+from rlvr_lightning.modules.strategy import from_all_ranks
 from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.export import export
-from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, run_folder, step_of
+from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, is_rank_zero, run_folder, step_of
 
 # SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-
-
-def link(source: Path, target: Path) -> None:
-    """Give a checkpoint a second name. Checkpoints are replaced and never rewritten, so the two cannot clash."""
-    with replacing(target) as draft:
-        try:
-            os.link(source, draft)
-        except OSError:  # not every file system has links
-            shutil.copyfile(source, draft)
 
 
 class Checkpoints(Checkpoint):
     """Saves `last.ckpt` at each evaluation and at the end, `best.ckpt` when GreedyEval says so, and then `model/`.
 
     Ctrl-C, SIGTERM or SIGUSR1 ends the run after this step, with a checkpoint. A second Ctrl-C ends it at once.
+    `ModelCheckpoint` works beside it, but cannot replace it: that never saves step 0, and cannot break a tie by reward.
 
     Args:
         every_n_steps: Also save `last.ckpt` this often.
@@ -45,17 +40,26 @@ class Checkpoints(Checkpoint):
         self.every_n_steps = every_n_steps
         self.signal = 0  # the one that interrupted the run, agreed on by all ranks
         self.saved_step: int | None = None
-        self._heard = 0
-        self._due = self._best = False
+        self._received = 0
+        self._due = False
+        self._best = False
+
+    @staticmethod
+    def of(trainer: Trainer) -> "Checkpoints":
+        """The trainer's own, which is added if there is none."""
+        callbacks = vars(trainer)["callbacks"]
+        if not any(isinstance(callback, Checkpoints) for callback in callbacks):
+            callbacks.append(Checkpoints())
+        return next(callback for callback in callbacks if isinstance(callback, Checkpoints))
 
     def request(self, best: bool) -> None:
         """Save once the other callbacks have had their turn. Lightning calls `Checkpoint` callbacks last."""
         self._due = True
         self._best = self._best or best
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signal = 0
-        self._heard = 0
+        self._received = 0
         self.saved_step = None
         require(
             len(set(from_all_ranks(trainer.ckpt_path is None))) == 1,
@@ -81,12 +85,12 @@ class Checkpoints(Checkpoint):
         """Take the signals over, from on_train_start. Lightning puts the earlier handlers back when it is done."""
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
-                signal.signal(number, self._hear)
+                signal.signal(number, self._on_signal)
 
-    def _hear(self, number: int, frame: Any) -> None:
-        if self._heard == number == signal.SIGINT:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._heard = number
+        self._received = number
         if is_rank_zero():
             with suppress(OSError):  # the terminal may be gone. Not print, which is not re-entrant.
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
@@ -94,22 +98,31 @@ class Checkpoints(Checkpoint):
     def interrupted(self, trainer: Trainer) -> bool:
         """Whether any rank has had a signal; if so the run will save and stop. All ranks must ask together."""
         if trainer.global_step != trainer.max_steps:  # after the last step, the run may as well finish
-            self.signal = max(from_all_ranks(self._heard))
+            self.signal = max(from_all_ranks(self._received))
         if self.signal:
-            trainer.should_stop = self._due = True
+            trainer.should_stop = True
+            self._due = True
         return bool(self.signal)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.listen()
         self.interrupted(trainer)
         self._save(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
+    ) -> None:
         self.interrupted(trainer)
         self._due |= bool(self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
-        self._save(trainer)
+        if self._due and not loops.evaluation_follows(trainer):  # or else the checkpoint waits for its scores
+            loops.send_step_to_loggers(trainer)
+            self._save(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due |= self.saved_step != trainer.global_step
         self._save(trainer)
 
@@ -125,13 +138,15 @@ class Checkpoints(Checkpoint):
         trainer.save_checkpoint(folder / LAST, weights_only=False)
         if self._best and trainer.is_global_zero:
             link(folder / LAST, folder / BEST)
-        self._due = self._best = False
+        self._due = False
+        self._best = False
         self.saved_step = trainer.global_step
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and not self.signal:
             folder = run_folder(trainer)
             if not (folder / LAST).exists():  # resumed with no steps left to take
                 copy_file(str(trainer.ckpt_path), folder / LAST)
             best = read_checkpoint(folder / (BEST if (folder / BEST).exists() else LAST))
-            export(best, folder / MODEL, base=pl_module.model_name_or_path, trusted=pl_module.trust_remote_code)
+            module = ours(pl_module)
+            export(best, folder / MODEL, base=module.model_name_or_path, trusted=module.trust_remote_code)

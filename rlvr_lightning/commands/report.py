@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from rlvr_lightning.cli import COMMANDS
 from rlvr_lightning.errors import import_extra, printable, require
 from rlvr_lightning.files import replacing
 from rlvr_lightning.report.page import render
 from rlvr_lightning.report.paired import comparisons
 from rlvr_lightning.report.runs import read_runs
+from rlvr_lightning.usage import COMMANDS
 
 
 def main(argv: list[str]) -> None:

@@ -1,7 +1,9 @@
 """rlvr-lightning test"""
 
-from rlvr_lightning.commands import validate
+from rlvr_lightning.commands.parsing import settings_of
+from rlvr_lightning.commands.printing import show
+from rlvr_lightning.workflows.validating import validate
 
 
 def main(argv: list[str]) -> None:
-    validate.main(argv, "test")
+    show(validate(settings_of("test", argv)))

@@ -1,16 +1,17 @@
 """Tasks for each step and for evaluation, from an environment's generator or from files."""
 
 import hashlib
+import itertools
 import json
 import os
-import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
+from rlvr_lightning.datamodules.loaders import OneBatch, Steps
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Environment, Episode, Task
 from rlvr_lightning.environments.cells import row_id
@@ -136,6 +137,11 @@ class EnvironmentDataModule(LightningDataModule):
         places = (divmod(place, len(pool)) for place in range(step * count, (step + 1) * count))
         return [pool[self._shuffled(epoch, len(pool))[index]] for epoch, index in places]
 
+    def first_train_tasks(self, count: int) -> list[Task]:
+        """So many tasks, in the order of a run's steps."""
+        steps = map(self.train_tasks, itertools.count())
+        return list(itertools.islice(itertools.chain.from_iterable(steps), count))
+
     @cached_property
     def _given_train(self) -> list[Task] | None:
         return self.load_train()
@@ -208,13 +214,18 @@ class EnvironmentDataModule(LightningDataModule):
         if stage == "fit":
             self.train_tasks(0)
 
-    def train_dataloader(self) -> "Steps":
-        return Steps(self)
+    def train_dataloader(self) -> Steps:
+        return Steps(self._next_tasks)
 
-    def val_dataloader(self) -> list[range]:
-        return [range(1)]  # GreedyEval deals the tasks out itself: a distributed sampler would pad them
+    def _next_tasks(self) -> list[Task]:
+        assert self.trainer is not None
+        return self.train_tasks(self.trainer.global_step)
 
-    test_dataloader = val_dataloader
+    def val_dataloader(self) -> OneBatch:
+        return OneBatch(self.dev_tasks)
+
+    def test_dataloader(self) -> OneBatch:
+        return OneBatch(self.test_tasks)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch
@@ -256,18 +267,3 @@ def _fingerprint(tasks: list[Task]) -> str:
     for task in tasks:
         digest.update(json.dumps({**task, "id": None}, sort_keys=True, default=str).encode())
     return digest.hexdigest()
-
-
-class Steps:
-    """One endless epoch. Each batch follows from the trainer's step, so a resumed run has no position to restore."""
-
-    def __init__(self, data: EnvironmentDataModule) -> None:
-        self.data = data
-
-    def __len__(self) -> int:
-        return sys.maxsize  # given a length, Lightning does not fetch ahead
-
-    def __iter__(self) -> Iterator[list[Task]]:
-        assert self.data.trainer is not None
-        while True:
-            yield list(self.data.train_tasks(self.data.trainer.global_step))  # a copy: a callback may swap tasks

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable
 from typing import Any
 
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.environments import Environment, Message, Task
 from rlvr_lightning.errors import require
@@ -53,8 +54,20 @@ class ConversationDataModule(EnvironmentDataModule):
             conversations (by default a tenth of the training file), scored by an exact match of the last reply.
     """
 
-    def __init__(self, environment: Environment | None = None, tasks_per_step: int = 32, **kwargs: Any) -> None:
-        super().__init__(environment or Imitation(), tasks_per_step=tasks_per_step, **kwargs)
+    def __init__(
+        self,
+        environment: Environment | None = None,
+        tasks_per_step: int = 32,
+        *,  # those of EnvironmentDataModule
+        train_file: str | None = None,
+        dev_file: str | None = None,
+        test_file: str | None = None,
+        dev_size: int | None = None,
+        seed: int | None = None,
+        dev_seed: int = 0,
+    ) -> None:
+        environment = environment or Imitation()
+        super().__init__(**inherited(EnvironmentDataModule, locals()))
 
     def load_train(self) -> list[Task]:
         require(self.train_file, "SFT needs conversations. Set --data.train_file.")

@@ -1,8 +1,9 @@
 """Countdown puzzles, generated or from files."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.environments.countdown.environment import SYSTEM_PROMPT, TIER_SHARES, Countdown
 
@@ -23,7 +24,15 @@ class CountdownDataModule(EnvironmentDataModule):
         system_prompt: str = SYSTEM_PROMPT,
         tier_shares: Sequence[float] = TIER_SHARES,
         teacher_thinks: bool = True,
-        **kwargs: Any,
+        *,  # those of EnvironmentDataModule
+        tasks_per_step: int = 8,
+        train_file: str | None = None,
+        dev_file: str | None = None,
+        test_file: str | None = None,
+        dev_size: int | None = None,
+        seed: int | None = None,
+        dev_seed: int = 0,
     ) -> None:
-        super().__init__(Countdown(reward, system_prompt, tier_shares, teacher_thinks), **kwargs)
+        rules = Countdown(reward, system_prompt, tier_shares, teacher_thinks)
+        super().__init__(rules, **inherited(EnvironmentDataModule, locals()))
         self.save_hyperparameters(logger=False)

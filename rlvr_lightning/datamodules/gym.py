@@ -1,7 +1,6 @@
 """Tasks from the reasoning-gym package."""
 
-from typing import Any
-
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.environments.gym.environment import SYSTEM_PROMPT, ReasoningGym
 
@@ -14,9 +13,21 @@ class ReasoningGymDataModule(EnvironmentDataModule):
         system_prompt: The instructions, which should ask for `<answer>` tags. An empty one sends no system message.
     """
 
-    def __init__(self, tasks: list[str | dict], system_prompt: str = SYSTEM_PROMPT, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        tasks: list[str | dict],
+        system_prompt: str = SYSTEM_PROMPT,
+        *,  # those of EnvironmentDataModule
+        tasks_per_step: int = 8,
+        train_file: str | None = None,
+        dev_file: str | None = None,
+        test_file: str | None = None,
+        dev_size: int | None = None,
+        seed: int | None = None,
+        dev_seed: int = 0,
+    ) -> None:
         gym = ReasoningGym(tasks, system_prompt)
-        super().__init__(gym, **kwargs)
+        super().__init__(gym, **inherited(EnvironmentDataModule, locals()))
         self.save_hyperparameters(logger=False)
         self._worker = gym.worker
 

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Task
-from rlvr_lightning.environments.cells import row_id
+from rlvr_lightning.environments.cells import free_id
 from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts
 from rlvr_lightning.errors import UserError, brief, import_extra, require
 
@@ -52,18 +53,27 @@ class PromptDataModule(EnvironmentDataModule):
         dataset_config: str | None = None,
         train_split: str = "train",
         dev_split: str | None = None,
-        **kwargs: Any,
+        *,  # those of EnvironmentDataModule
+        tasks_per_step: int = 8,
+        train_file: str | None = None,
+        dev_file: str | None = None,
+        test_file: str | None = None,
+        dev_size: int | None = None,
+        seed: int | None = None,
+        dev_seed: int = 0,
     ) -> None:
-        require(dataset is None or not kwargs.get("train_file"), "Set --data.dataset or --data.train_file, not both.")
+        require(dataset is None or not train_file, "Set --data.dataset or --data.train_file, not both.")
         require(not dev_split or dataset is not None, "--data.dev_split needs --data.dataset.")
-        require(not (dev_split and kwargs.get("dev_file")), "Set --data.dev_split or --data.dev_file, not both.")
+        require(not (dev_split and dev_file), "Set --data.dev_split or --data.dev_file, not both.")
         prompts = Prompts(rewards, true_score, system_prompt, prompt_column, conversational, time_limit)
         source = dataset
         # Lightning takes the hyper-parameters from these variables, and a checkpoint may hold only plain data.
         rewards = _plain(rewards)
-        kwargs = _plain(kwargs)
+        train_file = _plain(train_file)
+        dev_file = _plain(dev_file)
+        test_file = _plain(test_file)
         dataset = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
-        super().__init__(prompts, **kwargs)
+        super().__init__(prompts, **inherited(EnvironmentDataModule, locals()))
         self.save_hyperparameters(logger=False)
         self.dataset = dataset or source
         self.dataset_config = dataset_config
@@ -98,16 +108,13 @@ class PromptDataModule(EnvironmentDataModule):
         return (self.trainer.global_step, self.trainer.max_steps) if self.trainer else (0, 0)
 
     def _tasks(self, rows: Iterable[tuple[str, dict[str, Any]]], stem: str) -> list[Task]:
-        """A task takes its row's `id` if that is not taken: here the column is the user's, and may repeat."""
         tasks: dict[str, Task] = {}
         for where, row in rows:
             try:
                 task = self.environment.parse_task(row)
             except ValueError as error:
                 raise UserError(f"{where}: {error}") from error
-            name = row_id(row) or f"{stem}-{len(tasks):05d}"
-            while name in tasks:
-                name += f"-{len(tasks):05d}"
+            name = free_id(row, stem, tasks)
             tasks[name] = {**task, "id": name}
         return list(tasks.values())
 

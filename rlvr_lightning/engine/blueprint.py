@@ -15,7 +15,7 @@ from transformers.initialization import no_init_weights
 
 from rlvr_lightning.engine.loading import load_tokenizer
 from rlvr_lightning.engine.policy import Policy
-from rlvr_lightning.engine.sharding import like
+from rlvr_lightning.engine.sharding import sharded_like
 from rlvr_lightning.engine.vision import PROCESSOR_FILES
 from rlvr_lightning.errors import UserError, require
 
@@ -31,7 +31,7 @@ POINTERS = re.compile(
 )
 
 
-def draw(policy: Policy, tokenizer: Any, processor: Mapping[str, bytes]) -> Blueprint:
+def describe(policy: Policy, tokenizer: Any, processor: Mapping[str, bytes]) -> Blueprint:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         network = policy.network
@@ -100,14 +100,14 @@ def load_into(model: Any, state_dict: Mapping[str, Tensor]) -> None:
     load_trained(model, {name.removeprefix("policy.model."): tensor for name, tensor in state_dict.items()})
 
 
-def trained(module: nn.Module) -> dict[str, nn.Parameter]:
+def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """What a checkpoint holds: with LoRA, the adapter alone."""
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
 @torch.no_grad()
 def load_trained(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    parameters = trained(module)
+    parameters = trainable_parameters(module)
     odd = parameters.keys() ^ weights.keys() or [n for n, p in parameters.items() if p.shape != weights[n].shape]
     require(
         not odd,
@@ -115,4 +115,4 @@ def load_trained(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
         "Use the base model and LoRA settings that it was trained with.",
     )
     for name, parameter in parameters.items():
-        parameter.copy_(like(parameter, weights[name]))
+        parameter.copy_(sharded_like(parameter, weights[name]))

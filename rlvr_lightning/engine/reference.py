@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from rlvr_lightning.engine.blueprint import trained
+from rlvr_lightning.engine.blueprint import trainable_parameters
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.sharding import gathered, is_sharded
 
@@ -18,11 +18,11 @@ class Reference:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.frozen = {name: parameter.detach().clone() for name, parameter in trained(policy).items()}
+        self.frozen = {name: parameter.detach().clone() for name, parameter in trainable_parameters(policy).items()}
 
     @torch.no_grad()
     def _swap(self) -> None:
-        for name, parameter in trained(self.policy).items():
+        for name, parameter in trainable_parameters(self.policy).items():
             other = self.frozen[name]
             if is_sharded(parameter):  # FSDP holds on to the storage
                 self.frozen[name] = parameter.detach().clone()

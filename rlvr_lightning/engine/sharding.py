@@ -44,7 +44,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def like(parameter: Tensor, tensor: Tensor) -> Tensor:
+def sharded_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     """A whole `tensor`, sharded as `parameter` is."""
     if not isinstance(parameter, DTensor):
         return tensor

@@ -21,3 +21,11 @@ def find_column(columns: Collection[str], *names: str) -> str | None:
 def row_id(row: Mapping[str, Any]) -> str:
     """A row's `id` as text, or "" if it has none. Tasks and their predictions must read it alike."""
     return "" if row.get("id") is None else str(row["id"]).strip()
+
+
+def free_id(row: Mapping[str, Any], stem: str, taken: Collection[str]) -> str:
+    """A row's `id`, or else one from its place. Where the column is the user's it may repeat, and is then numbered."""
+    name = row_id(row) or f"{stem}-{len(taken):05d}"
+    while name in taken:
+        name += f"-{len(taken):05d}"
+    return name

@@ -43,9 +43,7 @@ class Prompts(Environment):
         self._warned = False
 
     def parse_task(self, row: dict[str, Any]) -> Task:
-        if (column := find_column(row, *self.prompt_columns)) is None:
-            raise UserError(f"the row has no {self.prompt_columns[0]!r}, only {list(row)}. Set --data.prompt_column.")
-        prompt = _checked(row[column])
+        prompt = read_prompt(row, self.prompt_columns)
         columns = {name: value for name, value in row.items() if name != "prompt"}
         for reward in self.rewards:
             reward.check(columns)
@@ -56,10 +54,7 @@ class Prompts(Environment):
         return prompt.strip() if isinstance(prompt, str) else "\n".join(m["content"].strip() for m in prompt)
 
     def start(self, task: Task) -> list[Message]:
-        messages = _messages(task["prompt"])
-        if self.system_prompt and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.system_prompt}, *messages]
-        return messages
+        return opening_messages(task["prompt"], self.system_prompt)
 
     def score(self, task: Task, replies: list[str]) -> Score:
         return self.score_all([Episode(task, turns=[Turn([], reply) for reply in replies])])[0]
@@ -134,6 +129,20 @@ class _Caller:
 
     def __call__(self, place: int, samples: list[Sample], trainer_state: Any) -> list[Result]:
         return self.rewards[place](samples, trainer_state)
+
+
+def read_prompt(row: dict[str, Any], columns: Sequence[str]) -> str | list[Message]:
+    """The prompt in the first of `columns` that the row has."""
+    if (column := find_column(row, *columns)) is None:
+        raise UserError(f"the row has no {columns[0]!r}, only {list(row)}. Set --data.prompt_column.")
+    return _checked(row[column])
+
+
+def opening_messages(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:
+    messages = _messages(prompt)
+    if system_prompt and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *messages]
+    return messages
 
 
 def _messages(prompt: str | list[Message]) -> list[Message]:

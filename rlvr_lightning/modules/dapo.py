@@ -1,9 +1,10 @@
 """Decoupled clip and dynamic sampling policy optimization (Yu et al. 2025, arXiv:2503.14476)."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.modules.grpo import GRPO
@@ -29,9 +30,38 @@ class DAPO(GRPO):
         mask_cut_off: bool = True,
         length_penalty: float = 1.0,
         penalty_share: float = 0.2,
-        **kwargs: Any,
+        *,  # those of GRPO
+        epsilon: float = 0.2,
+        group_size: int = 8,
+        temperature: float = 1.0,
+        beta: float = 0.0,
+        entropy_bonus: float = 0.0,
+        updates_per_step: int = 1,
+        learning_rate: float = 1e-5,
+        warmup_steps: int = 0,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        decay_steps: int = 0,
+        final_rate_share: float = 0.1,
+        optimizer: str = "torch.optim.AdamW",
+        optimizer_args: dict[str, Any] | None = None,
+        max_grad_norm: float | None = 1.0,
+        micro_batch_tokens: int | None = None,
+        max_new_tokens: int = 256,
+        max_episode_tokens: int | None = None,
+        lora_rank: int = 0,
+        lora_alpha: float = 32.0,
+        lora_targets: list[str] | None = None,
+        adapter: str | None = None,
+        quantization: Literal["nf4", "int8"] | None = None,
+        activation_checkpointing: bool = False,
+        sample_batch_size: int = 512,
+        token_tree: bool = True,
+        trust_remote_code: bool = False,
+        sampler: str = "tree",
+        cache_gib: float | None = None,
+        compile_decoding: bool = False,
     ) -> None:
-        super().__init__(model_name_or_path, epsilon_high=epsilon_high, **kwargs)
+        super().__init__(**inherited(GRPO, locals()))
         require(max_draws >= 1, "--model.max_draws must be at least 1.")
         require(length_penalty >= 0, "--model.length_penalty is taken off the reward, so it must be 0 or more.")
         require(0 < penalty_share <= 1, "--model.penalty_share must be above 0 and at most 1.")

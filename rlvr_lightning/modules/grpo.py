@@ -1,10 +1,11 @@
 """Group relative policy optimization (Shao et al. 2024, arXiv:2402.03300)."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.errors import require
 from rlvr_lightning.modules.policy_gradient import PolicyGradient
@@ -24,9 +25,41 @@ class GRPO(PolicyGradient):
     """
 
     def __init__(
-        self, model_name_or_path: str, epsilon: float = 0.2, epsilon_high: float | None = None, **kwargs: Any
+        self,
+        model_name_or_path: str,
+        epsilon: float = 0.2,
+        epsilon_high: float | None = None,
+        *,  # those of PolicyGradient
+        group_size: int = 8,
+        temperature: float = 1.0,
+        beta: float = 0.0,
+        entropy_bonus: float = 0.0,
+        updates_per_step: int = 1,
+        learning_rate: float = 1e-5,
+        warmup_steps: int = 0,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        decay_steps: int = 0,
+        final_rate_share: float = 0.1,
+        optimizer: str = "torch.optim.AdamW",
+        optimizer_args: dict[str, Any] | None = None,
+        max_grad_norm: float | None = 1.0,
+        micro_batch_tokens: int | None = None,
+        max_new_tokens: int = 256,
+        max_episode_tokens: int | None = None,
+        lora_rank: int = 0,
+        lora_alpha: float = 32.0,
+        lora_targets: list[str] | None = None,
+        adapter: str | None = None,
+        quantization: Literal["nf4", "int8"] | None = None,
+        activation_checkpointing: bool = False,
+        sample_batch_size: int = 512,
+        token_tree: bool = True,
+        trust_remote_code: bool = False,
+        sampler: str = "tree",
+        cache_gib: float | None = None,
+        compile_decoding: bool = False,
     ) -> None:
-        super().__init__(model_name_or_path, **kwargs)
+        super().__init__(**inherited(PolicyGradient, locals()))
         self.low = 1 - epsilon
         self.high = 1 + (epsilon if epsilon_high is None else epsilon_high)
         require(self.low <= 1 <= self.high, "--model.epsilon and --model.epsilon_high must be 0 or more.")

@@ -1,4 +1,4 @@
-"""What every algorithm shares: micro-batches, the optimizer and its schedule, and the step's metrics."""
+"""What every algorithm shares: micro-batches, the optimizer and its schedule, and logging a step."""
 
 import math
 import re
@@ -7,28 +7,38 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from rlvr_lightning.engine.blueprint import trained
+from rlvr_lightning.arguments import inherited
+from rlvr_lightning.engine.blueprint import trainable_parameters
 from rlvr_lightning.engine.scoring import Batch, Span, Trace
 from rlvr_lightning.engine.sharding import local
 from rlvr_lightning.engine.vision import tower_parameters
-from rlvr_lightning.errors import UserError, brief, log, memory_advice, require
+from rlvr_lightning.environments import Task
+from rlvr_lightning.errors import log, memory_advice, require
+from rlvr_lightning.modules import loops
+from rlvr_lightning.modules.first_release import FirstReleaseNames
 from rlvr_lightning.modules.model import ModelModule
-from rlvr_lightning.modules.muon import MuonAndAdamW, embeddings
+from rlvr_lightning.modules.muon import embeddings
+from rlvr_lightning.modules.optimizers import RateSchedule, build_optimizer, decay_curve
+from rlvr_lightning.modules.step import OptimizerStep
 from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
 
 MAX_SKIPPED = 5
+LIGHTNING_LOG_INTERVAL = 50  # its default, which suits steps of milliseconds
+LIGHTNING_MAX_EPOCHS = 1000  # its value for "unset"
+
+AnyBatch = TypeVar("AnyBatch")
 
 
-class Learner(ModelModule):
+class Learner(FirstReleaseNames, ModelModule):
     """Turns losses into updates. One step of the trainer is one batch, however many passes or updates it takes.
 
     Args:
@@ -56,9 +66,23 @@ class Learner(ModelModule):
         optimizer_args: dict[str, Any] | None = None,
         max_grad_norm: float | None = 1.0,
         micro_batch_tokens: int | None = None,
-        **kwargs: Any,
+        *,  # those of ModelModule
+        max_new_tokens: int = 256,
+        max_episode_tokens: int | None = None,
+        lora_rank: int = 0,
+        lora_alpha: float = 32.0,
+        lora_targets: list[str] | None = None,
+        adapter: str | None = None,
+        quantization: Literal["nf4", "int8"] | None = None,
+        activation_checkpointing: bool = False,
+        sample_batch_size: int = 512,
+        token_tree: bool = True,
+        trust_remote_code: bool = False,
+        sampler: str = "tree",
+        cache_gib: float | None = None,
+        compile_decoding: bool = False,
     ) -> None:
-        super().__init__(model_name_or_path, **kwargs)
+        super().__init__(**inherited(ModelModule, locals()))
         require(0 <= learning_rate < math.inf, "--model.learning_rate must be a number, 0 or more.")
         require(warmup_steps >= 0, "--model.warmup_steps must be 0 or more.")
         require(schedule == "constant" or decay_steps > 0, f"A {schedule} schedule needs --model.decay_steps.")
@@ -74,91 +98,143 @@ class Learner(ModelModule):
         self.optimizer_args = optimizer_args or {}
         self.max_grad_norm = max_grad_norm
         self.micro_batch_tokens = micro_batch_tokens
-        self.metrics: dict[str, float] = defaultdict(float)  # of the current step
-        self._skipped = 0
+        self._skipped_in_a_row = 0
+        self._start_step()
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage != "fit":
-            return
-        trainer = self.trainer
-        require(
-            isinstance(trainer.val_check_interval, int)
-            and trainer.val_check_interval > 0
-            or trainer.val_check_interval == 1,
-            "--trainer.val_check_interval is the number of steps between evaluations. Give a whole number above 0.",
-        )
-        require(trainer.max_steps != 0, "--trainer.max_steps must be at least 1. To score a model, use validate.")
-        require(
-            trainer.max_steps > 0 or trainer.max_epochs in (-1, 1000),  # 1000 is Lightning's value for "unset"
-            "Runs are counted in steps, not epochs. Set --trainer.max_steps.",
-        )
-        require(
-            not (isinstance(trainer.strategy, FullySharded) and re.search("^bitsandbytes|Muon$", self.optimizer_name)),
-            "Muon and 8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
-        )
-        self._optimizer([torch.zeros(2, 2, requires_grad=True)])  # a bad name or argument fails before the model loads
+    # What a `training_step` is made of.
 
-    def _optimizer(self, parameters: Sequence[Tensor], tables: Sequence[Tensor] = ()) -> Optimizer:
-        try:
-            kind = resolve_name(self.optimizer_name)
-            if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-                raise TypeError("it is not an optimizer class")
-            if kind is torch.optim.Muon:
-                return MuonAndAdamW(parameters, tables, **{**self.optimizer_args, "lr": self.learning_rate})
-            defaults: dict[str, Any] = {"weight_decay": 0.0} if "AdamW" in kind.__name__ else {}
-            if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in self.optimizer_args:
-                defaults["fused"] = True
-            return kind(parameters, **{**defaults, **self.optimizer_args, "lr": self.learning_rate})
-        except (ImportError, AttributeError, TypeError, ValueError) as error:
-            problem = f"Cannot build the optimizer {self.optimizer_name}: {brief(error)}."
-            raise UserError(f"{problem} Check --model.optimizer and --model.optimizer_args.") from error
+    def split_into_micro_batches(self, traces: Sequence[Trace], keep_open: bool = True) -> Sequence[Batch]:
+        """This rank's share of a step's episodes. Give each batch to `self.policy`, in order, within `optimize`."""
+        own = range(len(traces))[share_of(len(traces), self.global_rank, self.trainer.world_size)]
+        # FSDP's ranks must all take the same passes in the same order, and open prefixes would set them apart.
+        keep_open = keep_open and not self._is_sharded
+        assert self.micro_batch_tokens
+        batches = self.policy.micro_batches([traces[index] for index in own], self.micro_batch_tokens, keep_open)
+        return [replace(batch, indices=[own[index] for index in batch.indices]) for batch in batches]
 
-    def configure_model(self) -> None:
-        super().configure_model()
-        self.micro_batch_tokens = self.micro_batch_tokens or self.device_budget.micro_batch_tokens
+    def count_tokens(self, batches: Sequence[Batch]) -> int:
+        """The tokens that one pass over all ranks' batches computes. All ranks must ask."""
+        return sum(from_all_ranks(sum(batch.tokens for batch in batches)))
 
-    def configure_optimizers(self) -> Optimizer:
-        return self._optimizer(list(trained(self).values()), embeddings(self.policy.network))
+    def optimize(
+        self, batches: Sequence[AnyBatch], loss_of: Callable[[AnyBatch], Tensor], last: bool = True
+    ) -> OptimizerStep:
+        """One update on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none.
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        before = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("optimizer", self.optimizer_name)
-        require(
-            before == self.optimizer_name or not (self._trainer and self.trainer.state.fn == "fit"),
-            f"The checkpoint holds the state of {before}. Resume with that, or start a new run from its model/ folder.",
-        )
-        self._skipped = checkpoint.get("skipped_in_a_row", 0)
+        A step may take several. Only its `last` one moves the trainer and the schedule on.
+        """
+        with self.timed("update"):
+            own_loss = self._backward(batches, loss_of)
+            gradients = self._summed_gradients()
+        loss = sum(from_all_ranks(own_loss))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["skipped_in_a_row"] = self._skipped
-
-    def on_train_start(self) -> None:
         (optimizer,) = self.trainer.optimizers
-        for group in optimizer.param_groups:  # on resume, the saved settings would beat new ones
-            group.update(self.optimizer_args)
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.metrics = defaultdict(float, learning_rate=self.rate(self.global_step))
-        self._started = time.perf_counter()
-
-    def rate(self, step: int) -> float:
-        """The learning rate of a step, counted from 0."""
-        if step < self.warmup_steps or self.schedule == "constant":
-            return self.learning_rate * min(1.0, (step + 1) / max(1, self.warmup_steps))
-        done = min(1.0, (step - self.warmup_steps) / self.decay_steps)
-        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.learning_rate * (self.final_rate_share + (1 - self.final_rate_share) * left)
+        learning_rate = optimizer.param_groups[0]["lr"]
+        with self.timed("optimizer"):
+            grad_norm = self._clip(gradients)
+            if grad_norm is None:
+                self._skip_update()
+            else:
+                self._skipped_in_a_row = 0
+            if last:
+                self.optimizers().step()  # type: ignore[union-attr]
+                self._scheduler.step()
+            else:
+                optimizer.step()  # not through Lightning's wrapper, which counts its calls as steps
+            optimizer.zero_grad()
+        return OptimizerStep(loss, learning_rate, grad_norm)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Show a part of the step to Lightning's profiler, and log its seconds as `train/time/{phase}`."""
         start = time.perf_counter()
-        with self._memory_advice(phase):
+        with self.trainer.profiler.profile(f"[{type(self).__name__}].{phase}"), self._memory_advice(phase):
             yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.metrics[f"time/{phase}"] += time.perf_counter() - start
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
+        self._seconds[phase] += time.perf_counter() - start
+
+    def log_step(self, metrics: dict[str, float], **outputs: Any) -> dict[str, Any]:
+        """Log each metric as `train/{name}`, and return what `on_train_batch_end` gets: `metrics`, and `outputs`."""
+        self._seconds["step"] = time.perf_counter() - self._started
+        metrics = metrics | {f"time/{phase}": seconds for phase, seconds in self._seconds.items()}
+        named = {f"train/{name}": float(value) for name, value in self._with_added_metrics(metrics).items()}
+        for name, value in {**named, "step": self.global_step}.items():  # Lightning files the others under `step`
+            self.log(name, torch.tensor(value, dtype=torch.float64))
+        return {"metrics": named, **outputs}
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        if step < self.warmup_steps:
+            return self.learning_rate * ((step + 1) / self.warmup_steps)  # transformers' own would waste a step at 0
+        if self.schedule == "constant":
+            return self.learning_rate
+        share = decay_curve(self.schedule, self.decay_steps, self.final_rate_share)
+        return self.learning_rate * share(step - self.warmup_steps)
+
+    # The parts of an update.
+
+    @property
+    def _is_sharded(self) -> bool:
+        return isinstance(self.trainer.strategy, FullySharded)
+
+    def _backward(self, batches: Sequence[AnyBatch], loss_of: Callable[[AnyBatch], Tensor]) -> float:
+        """Add up the gradients of this rank's batches, and return their loss."""
+        strategy = self.trainer.strategy
+        sharded = self._is_sharded
+        scale = self.trainer.world_size if sharded else 1  # FSDP averages over ranks
+        idle_passes = max(from_all_ranks(len(batches))) - len(batches) if sharded else 0
+        total = torch.zeros((), device=self.device)
+        with (
+            strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext(),
+            nullcontext() if sharded else self.policy.same_weights(),
+        ):
+            for batch in batches:
+                loss = loss_of(batch)
+                total += loss.detach()
+                self.manual_backward(loss * scale)
+                self.policy.finish_backward()
+            for _ in range(idle_passes):  # FSDP's ranks move in step
+                logp, _ = self.policy([[Span((0,), (0,))]])
+                self.manual_backward(logp.sum() * 0)
+        return total.item()
+
+    def _summed_gradients(self) -> list[Tensor]:
+        """The gradients of all ranks' batches together. Under FSDP, this rank's shards of them."""
+        unused = tower_parameters(self.policy.network)
+        gradients = []
+        for parameter in trainable_parameters(self).values():
+            if parameter in unused:
+                continue
+            if parameter.grad is None:  # nothing to teach is still a step, so momentum acts alike on all ranks
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
+        if isinstance(self.trainer.strategy, DDPStrategy):
+            # Not DDP's buckets: it lays them out anew after a run's first step, so a resume would round otherwise.
+            for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+                work.wait()
+        return gradients
+
+    def _clip(self, gradients: list[Tensor]) -> float | None:
+        """Scale the gradients down to `max_grad_norm`. Returns their norm before, or None if it is not finite."""
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        if self._is_sharded:
+            norm = math.hypot(*from_all_ranks(norm))
+        if not math.isfinite(norm):
+            return None
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            torch._foreach_mul_(gradients, self.max_grad_norm / norm)
+        return norm
+
+    def _skip_update(self) -> None:
+        self.trainer.optimizers[0].zero_grad()  # optimizers pass over weights that have no gradient
+        self._skipped_in_a_row += 1
+        log.warning(f"Step {self.global_step + 1} has a gradient that is not finite. Its update is skipped.")
+        require(
+            self._skipped_in_a_row < MAX_SKIPPED,
+            f"{MAX_SKIPPED} gradients in a row were not finite. Resume from last.ckpt with a lower "
+            "--model.learning_rate, or with --trainer.precision 32-true.",
+        )
 
     def _memory_advice(self, phase: str) -> AbstractContextManager[None]:
         if phase == "optimizer":
@@ -171,83 +247,74 @@ class Learner(ModelModule):
             return memory_advice("in the update", f"{lower}, or set --model.activation_checkpointing true.")
         return nullcontext()
 
-    def split_into_micro_batches(self, traces: Sequence[Trace], keep_open: bool = True) -> Sequence[Batch]:
-        """This rank's share of a step's episodes. Give each batch to `self.policy`, in order, within `update`."""
-        own = range(len(traces))[share_of(len(traces), self.global_rank, self.trainer.world_size)]
-        # FSDP's ranks must all take the same passes in the same order, and open prefixes would set them apart.
-        keep_open = keep_open and not isinstance(self.trainer.strategy, FullySharded)
-        budget = self.micro_batch_tokens or self.device_budget.micro_batch_tokens
-        batches = self.policy.micro_batches([traces[index] for index in own], budget, keep_open)
-        self.metrics["tokens/trained"] = sum(from_all_ranks(sum(batch.tokens for batch in batches)))
-        return [replace(batch, indices=[own[index] for index in batch.indices]) for batch in batches]
+    def _start_step(self) -> None:
+        self._started = time.perf_counter()
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._clear_added_metrics()
 
-    def cut(self, traces: Sequence[Trace]) -> list[list[int]]:
-        """The same as lists of indices, for a loss that scores each micro-batch's episodes on their own."""
-        return [batch.indices for batch in self.split_into_micro_batches(traces, keep_open=False)]
+    # Lightning's hooks.
 
-    def update(self, batches: Sequence[Any], loss_of: Callable[[Any], Tensor], last: bool = True) -> None:
-        """One optimizer step on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none."""
-        strategy = self.trainer.strategy
-        tower = tower_parameters(self.policy.network)
-        parameters = [parameter for parameter in trained(self).values() if parameter not in tower]
-        sharded = isinstance(strategy, FullySharded)
-        total = torch.zeros((), device=self.device)
-        idle = max(from_all_ranks(len(batches))) - len(batches) if sharded else 0
-        with (
-            self.timed("update"),
-            strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext(),
-            nullcontext() if sharded else self.policy.same_weights(),
-        ):
-            for batch in batches:
-                loss = loss_of(batch)
-                total += loss.detach()
-                self.manual_backward(loss * self.trainer.world_size if sharded else loss)  # FSDP averages over ranks
-                self.policy.finish_backward()
-            for _ in range(idle):
-                self.manual_backward(self.policy([[Span((0,), (0,))]])[0].sum() * 0)  # FSDP's ranks move in step
-            for parameter in parameters:
-                if parameter.grad is None:  # nothing to teach is still a step, so momentum acts alike on all ranks
-                    parameter.grad = torch.zeros_like(parameter)
-            gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-            if isinstance(strategy, DDPStrategy):
-                # Not DDP's buckets: it lays them out anew after a run's first step, so a resume would round otherwise.
-                for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
-                    work.wait()
-        self.metrics["loss"] = sum(from_all_ranks(total.item()))
-        with self.timed("optimizer"):
-            self._step(gradients, sharded, last)
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage != "fit":
+            return
+        trainer = self.trainer
+        interval = trainer.val_check_interval
+        require(
+            interval == 1 or (isinstance(interval, int) and interval > 0),
+            "--trainer.val_check_interval is the number of steps between evaluations. Give a whole number above 0.",
+        )
+        require(trainer.max_steps != 0, "--trainer.max_steps must be at least 1. To score a model, use validate.")
+        require(
+            trainer.max_steps > 0 or trainer.max_epochs in (-1, LIGHTNING_MAX_EPOCHS),
+            "Runs are counted in steps, not epochs. Set --trainer.max_steps.",
+        )
+        require(
+            not (self._is_sharded and re.search("^bitsandbytes|Muon$", self.optimizer_name)),
+            "Muon and 8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
+        )
+        # A bad name or argument fails now, before the model loads.
+        build_optimizer(self.optimizer_name, self._optimizer_settings, [torch.zeros(2, 2, requires_grad=True)])
+        if trainer.log_every_n_steps == LIGHTNING_LOG_INTERVAL:
+            trainer.log_every_n_steps = 1
 
-    def _step(self, gradients: list[Tensor], sharded: bool, last: bool) -> None:
+    @property
+    def _optimizer_settings(self) -> dict[str, Any]:
+        return {**self.optimizer_args, "lr": self.learning_rate}
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self.micro_batch_tokens = self.micro_batch_tokens or self.device_budget.micro_batch_tokens
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        parameters = list(trainable_parameters(self).values())
+        tables = embeddings(self.policy.network)
+        optimizer = build_optimizer(self.optimizer_name, self._optimizer_settings, parameters, tables)
+        scheduler = RateSchedule(optimizer, self.rate)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
         (optimizer,) = self.trainer.optimizers
-        norm = torch.nn.utils.get_total_norm(gradients).item()
-        norm = math.hypot(*from_all_ranks(norm)) if sharded else norm
-        if math.isfinite(norm):
-            self._skipped = 0
-            self.metrics["grad_norm"] = norm
-            if self.max_grad_norm and norm > self.max_grad_norm:
-                torch._foreach_mul_(gradients, self.max_grad_norm / norm)
-        else:
-            optimizer.zero_grad()  # optimizers pass over weights that have no gradient
-            self._skipped += 1
-            self.metrics["skipped_updates"] += 1
-            log.warning(f"Step {self.global_step + 1} has a gradient that is not finite. Its update is skipped.")
-            require(
-                self._skipped < MAX_SKIPPED,
-                f"{MAX_SKIPPED} gradients in a row were not finite. Resume from last.ckpt with a lower "
-                "--model.learning_rate, or with --trainer.precision 32-true.",
-            )
-        for group in optimizer.param_groups:
-            group["lr"] = self.metrics["learning_rate"]
-        # Lightning counts calls of its wrapper as steps, so only a step's last update goes through it.
-        stepper: Any = self.optimizers() if last else optimizer
-        stepper.step()
-        optimizer.zero_grad()
+        for group in optimizer.param_groups:  # on resume, the saved settings would beat new ones
+            group.update(self.optimizer_args)
+        given = self.trainer.lr_scheduler_configs  # a subclass's `configure_optimizers` may give none
+        self._scheduler: LRScheduler = given[0].scheduler if given else RateSchedule(optimizer, self.rate)
+        if isinstance(self._scheduler, RateSchedule):
+            self._scheduler.seek(self.global_step)
 
-    def finish(self, **outputs: Any) -> dict[str, Any]:
-        """Log the step's metrics, and hand them to the callbacks with `outputs`."""
-        self.metrics["time/step"] = time.perf_counter() - self._started
-        metrics = {f"train/{name}": float(value) for name, value in self.metrics.items()}
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-        for logger in self.loggers:  # directly, so that every step is logged under its own number
-            logger.log_metrics(metrics, step=self.global_step)
-        return {"metrics": metrics, **outputs}
+    def on_train_batch_start(self, batch: list[Task], batch_idx: int) -> None:
+        loops.forget_last_step(self.trainer)
+        self._start_step()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        before = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("optimizer", self.optimizer_name)
+        require(
+            before == self.optimizer_name or not self.is_fitting,
+            f"The checkpoint holds the state of {before}. Resume with that, or start a new run from its model/ folder.",
+        )
+        self._skipped_in_a_row = checkpoint.get("skipped_in_a_row", 0)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["skipped_in_a_row"] = self._skipped_in_a_row

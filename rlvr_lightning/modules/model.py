@@ -1,10 +1,10 @@
 """A language model in a LightningModule: loading it, playing episodes with it, and checkpoints."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch.nn.modules.module import _IncompatibleKeys
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlvr_lightning import __version__
 from rlvr_lightning.datamodules import EnvironmentDataModule
@@ -23,8 +23,10 @@ from rlvr_lightning.engine.budget import Budget, budget_of
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
 from rlvr_lightning.engine.tree.walk import checkpoint_layers
-from rlvr_lightning.environments import Environment, Episode
+from rlvr_lightning.environments import Environment, Episode, Task
 from rlvr_lightning.errors import UserError, brief, memory_advice, require
+from rlvr_lightning.modules import loops
+from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
 from rlvr_lightning.modules.strategy import (
     AbortOnFailure,
     FullySharded,
@@ -35,8 +37,9 @@ from rlvr_lightning.modules.strategy import (
 )
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
+from rlvr_lightning.rollout.evaluation import Evaluation, evaluate, sample_pass_at_k
 from rlvr_lightning.rollout.model_player import ModelPlayer
-from rlvr_lightning.runs.checkpoints import FORMAT, KEY, CheckpointFiles, without_secrets
+from rlvr_lightning.runs.checkpoints import FORMAT, KEY, CheckpointFiles, plain_values, spec_of
 
 
 class ModelModule(LightningModule):
@@ -105,6 +108,8 @@ class ModelModule(LightningModule):
         self.token_tree = token_tree
         self.sample_batch_size = sample_batch_size
         self.tokens_computed = 0  # by this rank's sampler, in the latest `play`
+        self.evaluation_plan = EvaluationPlan()
+        self.evaluation: Evaluation | None = None  # the latest, for callbacks to save
 
         self.config: dict[str, Any] | None = None
         """The command's resolved settings. A run built in Python has none, and its arguments stand in."""
@@ -114,13 +119,19 @@ class ModelModule(LightningModule):
 
     @property
     def data(self) -> EnvironmentDataModule:
+        """The trainer's DataModule."""
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, EnvironmentDataModule):
             raise UserError("Give the trainer an EnvironmentDataModule: trainer.fit(module, datamodule=...).")
         return data
 
     @property
+    def is_fitting(self) -> bool:
+        return self._trainer is not None and self.trainer.state.fn == "fit"
+
+    @property
     def episode_limit(self) -> int:
+        """The most tokens of a prompt and its reply together."""
         positions = loading.context_length(self.policy.network)
         return min(self.max_episode_tokens or positions, positions)
 
@@ -155,7 +166,7 @@ class ModelModule(LightningModule):
     def _build_policy(self) -> None:
         trainer = self._trainer
         narrow = trainer.precision == "bf16-mixed" if trainer else torch.is_autocast_enabled(self.device.type)
-        trains = bool(trainer and trainer.state.fn == "fit")
+        trains = self.is_fitting
         device = trainer.strategy.root_device if trainer else self.device
         if device.type == "cpu":
             allocator.keep_freed_memory()
@@ -192,20 +203,21 @@ class ModelModule(LightningModule):
         """Note what checkpoints say of the model. A resumed run may have no access to the one that it began with."""
         name = self.model_name_or_path
         if self.record:
-            self._origin, self._tower_left_out = self.record["origin"], self.record.get("tower_left_out", False)
+            self._origin = self.record["origin"]
+            self._tower_left_out = self.record.get("tower_left_out", False)
             processor = blueprint.processor_of(self.record["blueprint"])
         else:
             self._origin = loading.origin(name)
             has_tower = loading.has_tower(name, self.trust_remote_code)
             self._tower_left_out = has_tower and not vision.has_tower(self.policy.network.config)
             processor = vision.processor_files(name) if has_tower else {}
-        self._blueprint = blueprint.draw(self.policy, tokenizer, processor)
+        self._blueprint = blueprint.describe(self.policy, tokenizer, processor)
 
     def _restore_date(self, record: Mapping[str, Any]) -> None:
         if "date" in record:
             self.chat.set_date(date.fromisoformat(record["date"]))
 
-    def _load(self, device: torch.device, narrow: bool) -> tuple[Any, Any]:
+    def _load(self, device: torch.device, narrow: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         name = self.model_name_or_path
         trust = self.trust_remote_code
         stored = self.record["blueprint"] if self.record and not trust else None
@@ -259,13 +271,46 @@ class ModelModule(LightningModule):
             loop.score(environment, own)
         return [episode for share in from_all_ranks(own) for episode in share]
 
-    def validation_step(self, batch: Any) -> None:
-        """GreedyEval does the evaluating. Lightning only needs the hook to exist."""
+    def validation_step(self, tasks: list[Task], batch_idx: int = 0) -> None:
+        """Score a greedy episode of each dev task, and log `dev/reward`, `dev/accuracy` and the rest."""
+        self._evaluation_step(tasks, "dev")
 
-    test_step = validation_step
+    def test_step(self, tasks: list[Task], batch_idx: int = 0) -> None:
+        """The same on the test set, as `test/reward` and so on."""
+        self._evaluation_step(tasks, "test")
+
+    def _evaluation_step(self, tasks: list[Task], split: str) -> None:
+        if self.trainer.sanity_checking:  # it would be a whole evaluation
+            return
+        try:
+            self.evaluation = self.evaluate_on(tasks)
+        except Interrupted:
+            loops.drop_evaluation(self.trainer)
+            return
+        log_scores(self, split, self.evaluation.metrics)
+
+    def evaluate_on(self, tasks: list[Task]) -> Evaluation:
+        """The metrics and predictions of `tasks`, by `evaluation_plan`. Every rank passes the same tasks."""
+        plan = self.evaluation_plan
+        environment = self.data.environment
+
+        def play(episodes: list[Episode], temperature: float = 0.0) -> list[Episode]:
+            if plan.should_stop and plan.should_stop():
+                raise Interrupted
+            return self.play(environment, episodes, temperature, plan.max_new_tokens)
+
+        chunk = self.sample_batch_size * self.trainer.world_size  # a position costs much the same for few rows or many
+        result = evaluate(environment, play, tasks, plan.progress, chunk)
+        if plan.samples:
+            result.metrics |= sample_pass_at_k(partial(play, temperature=plan.temperature), tasks, plan.samples)
+        return result
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning's own. It cannot tell the size of a batch of tasks, so each step counts alike."""
+        super().log(*args, **{**kwargs, "batch_size": kwargs.get("batch_size") or 1})
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {name: parameter.detach() for name, parameter in blueprint.trained(self).items()}
+        return {name: parameter.detach() for name, parameter in blueprint.trainable_parameters(self).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         blueprint.load_trained(self, state_dict)
@@ -278,13 +323,13 @@ class ModelModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for key in self.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY:
             if key in checkpoint:
-                checkpoint[key] = _plain(checkpoint[key])
+                checkpoint[key] = plain_values(checkpoint[key])
         environment = self.data.environment
         base = Path(self.model_name_or_path)
         checkpoint[KEY] = {
             "format": FORMAT,
             "version": __version__,
-            "config": self.config or {"model": _spec(self), "data": _spec(self.data)},
+            "config": self.config or {"model": spec_of(self), "data": spec_of(self.data)},
             "base": str(base.absolute()) if base.is_dir() else self.model_name_or_path,
             "trust_remote_code": bool(self.trust_remote_code),
             "blueprint": self._blueprint,
@@ -293,10 +338,17 @@ class ModelModule(LightningModule):
             "date": self.chat.date.isoformat(),
             "stop_ids": sorted(self.chat.stop_ids),
             "environment": type(environment).__name__,
-            "example": _plain(
+            "example": plain_values(
                 {"messages": self.chat.adapt(environment.view(environment.start(self.data.dev_tasks[0])))}
             ),
         }
+
+
+def ours(module: LightningModule) -> ModelModule:
+    """The module that a callback is given, as one of ours."""
+    if not isinstance(module, ModelModule):
+        raise UserError(f"This callback needs one of rlvr_lightning.modules, not a {type(module).__name__}.")
+    return module
 
 
 def _sampler_class(name: str) -> type[Sampler] | None:
@@ -309,18 +361,3 @@ def _sampler_class(name: str) -> type[Sampler] | None:
         problem = f"Cannot use the sampler {name}: {brief(error)}."
         raise UserError(f"{problem} Set --model.sampler to tree, plain, or a class's import path.") from error
     return None if kind is TreeSampler else kind
-
-
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that are JSON, since an object would stop the checkpoint from loading safely."""
-    kept = {}
-    for name, value in values.items():
-        try:
-            kept[name] = json.loads(json.dumps(str(value) if isinstance(value, Path) else value))
-        except TypeError:
-            continue
-    return without_secrets(kept)
-
-
-def _spec(part: Any) -> dict[str, Any]:
-    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": _plain(part.hparams)}

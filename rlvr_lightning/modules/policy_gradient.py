@@ -1,28 +1,21 @@
 """The step that every policy-gradient algorithm takes."""
 
 import math
-from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from rlvr_lightning.arguments import inherited
 from rlvr_lightning.engine.reference import Reference
-from rlvr_lightning.engine.scoring import Span, plain_lengths
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.modules.learner import Learner
+from rlvr_lightning.modules.step import Credit, CreditedEpisode, Group, Rollout, Update, episodes_of, trace_of
+from rlvr_lightning.modules.step import equal_rewards as equal_rewards
 from rlvr_lightning.modules.strategy import from_all_ranks
-from rlvr_lightning.modules.tokens import MicroBatch, Tokens, k3
-from rlvr_lightning.rollout.metrics import means
+from rlvr_lightning.modules.tokens import MicroBatch, Tokens, k3, token_means
 from rlvr_lightning.seeds import derive
-
-Group = list[Episode]
-
-
-def equal_rewards(group: Group) -> bool:
-    return len({episode.score.reward for episode in group}) == 1
 
 
 class PolicyGradient(Learner):
@@ -44,9 +37,32 @@ class PolicyGradient(Learner):
         beta: float = 0.0,
         entropy_bonus: float = 0.0,
         updates_per_step: int = 1,
-        **kwargs: Any,
+        *,  # those of Learner
+        learning_rate: float = 1e-5,
+        warmup_steps: int = 0,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        decay_steps: int = 0,
+        final_rate_share: float = 0.1,
+        optimizer: str = "torch.optim.AdamW",
+        optimizer_args: dict[str, Any] | None = None,
+        max_grad_norm: float | None = 1.0,
+        micro_batch_tokens: int | None = None,
+        max_new_tokens: int = 256,
+        max_episode_tokens: int | None = None,
+        lora_rank: int = 0,
+        lora_alpha: float = 32.0,
+        lora_targets: list[str] | None = None,
+        adapter: str | None = None,
+        quantization: Literal["nf4", "int8"] | None = None,
+        activation_checkpointing: bool = False,
+        sample_batch_size: int = 512,
+        token_tree: bool = True,
+        trust_remote_code: bool = False,
+        sampler: str = "tree",
+        cache_gib: float | None = None,
+        compile_decoding: bool = False,
     ) -> None:
-        super().__init__(model_name_or_path, **kwargs)
+        super().__init__(**inherited(Learner, locals()))
         require(group_size >= 2, "A group needs episodes to compare. Set --model.group_size to 2 or more.")
         require(0 < temperature < math.inf, "Training has to explore. Set --model.temperature above 0.")
         require(beta >= 0 and entropy_bonus >= 0, "--model.beta and --model.entropy_bonus must be 0 or more.")
@@ -57,40 +73,105 @@ class PolicyGradient(Learner):
         self.beta = beta
         self.entropy_bonus = entropy_bonus
         self.reference: Reference | None = None
-        self._sums: dict[str, float] = defaultdict(float)
-        self._draws: list[list[Group]] = []  # all that the current step has sampled
+        self._rollout: Rollout | None = None  # the one under way, which `sample_groups` adds its draws to
         self._told_of_limit = False
 
-    def training_step(self, tasks: list[Task]) -> dict[str, Any]:
-        groups = self.sample_groups(tasks)
-        advantages = [self._advantages_or_zeros(self.rewards(group)) for group in groups]
-        batches = self._micro_batches(groups, advantages)
+    def training_step(self, tasks: list[Task], batch_idx: int = 0) -> dict[str, Any]:
+        """Sample, credit, update, log. Callbacks get the step's `metrics`, `groups` and `advantages`."""
+        rollout = self.roll_out(tasks)
+        credit = self.assign_credit(rollout)
+        update = self.update_policy(credit)
+        return self.log_step(
+            rollout.metrics(update.tokens_trained) | update.metrics(),
+            groups=rollout.groups,
+            advantages=[advantages.tolist() for advantages in credit.advantages],
+        )
+
+    def roll_out(self, tasks: list[Task]) -> Rollout:
+        """Sample and score the step's groups."""
+        rollout = self._rollout = Rollout()
+        rollout.groups = self.sample_groups(tasks)
+        self._rollout = None
+        if rollout.over_limit and not self._told_of_limit:
+            self._told_of_limit = True
+            log.warning(
+                f"Some prompts fill the limit of {self.episode_limit} tokens and are not trained on (train/over_limit "
+                "counts their episodes). Raise --model.max_episode_tokens to keep them."
+            )
+        return rollout
+
+    def assign_credit(self, rollout: Rollout) -> Credit:
+        """Give each episode its advantage and its weight in the loss."""
+        advantages = [self._group_advantages(group) for group in rollout.groups]
+        episodes = episodes_of(rollout.groups)
+        # The weights count all episodes. Only then are those left out that add nothing to the gradient.
+        weights = self.weights(episodes)
+        credited = [
+            CreditedEpisode(episode, advantage, weight)
+            for episode, advantage, weight in zip(episodes, torch.cat(advantages).tolist(), weights, strict=True)
+        ]
+        return Credit(advantages, trained=[each for each in credited if self._adds_to_gradient(each)])
+
+    def update_policy(self, credit: Credit) -> Update:
+        """Take `updates_per_step` optimizer steps on the credited episodes."""
+        cut = self.split_into_micro_batches([trace_of(each.episode) for each in credit.trained])
+        batches = [MicroBatch.of(batch, credit.trained, self.device) for batch in cut]
         if self.reference:
             with self.timed("reference"), self.reference.swapped_in():
                 for batch in batches:
-                    batch.reference_logp = batch.rows(self.policy(batch.episodes, self.temperature)[0])
-        for update in range(1, self.updates_per_step + 1):
-            self.update(batches, self._loss, last=update == self.updates_per_step)
-        self._measure(self._draws or [groups])
-        return self.finish(groups=groups, advantages=[each.tolist() for each in advantages])
+                    logp, _ = self.policy(batch.episodes, self.temperature)
+                    batch.reference_logp = batch.rows(logp)
+        steps = [
+            self.optimize(batches, self._loss, last=number == self.updates_per_step)
+            for number in range(1, self.updates_per_step + 1)
+        ]
+        return Update(steps, self.count_tokens(cut), token_means(batches))
+
+    def _loss(self, batch: MicroBatch) -> Tensor:
+        logp, entropy = self.policy(batch.episodes, self.temperature, entropy=self.entropy_bonus > 0)
+        logp = batch.rows(logp)
+        if batch.old_logp is None:  # the step's first update
+            batch.old_logp = logp.detach()
+        tokens = Tokens(logp, batch.old_logp, batch.advantage, batch.mask)
+        loss = self.token_loss(tokens) - self.entropy_bonus * batch.rows(entropy)
+        measures = {"clip_share": self.clipped(tokens), "logprob_gap": (batch.old_logp - batch.sampled_logp).abs()}
+        if batch.reference_logp is not None:
+            measures["kl"] = k3(logp, batch.reference_logp)
+            loss = loss + self.beta * measures["kl"]
+        batch.measure(**measures)
+        return (loss * batch.mask * batch.weight).sum()
+
+    def _group_advantages(self, group: Group) -> Tensor:
+        rewards = self.rewards(group)
+        if rewards.min() == rewards.max():
+            return torch.zeros_like(rewards)  # exactly: the mean of equal numbers can differ from them by rounding
+        return self.advantages(rewards)
+
+    def _adds_to_gradient(self, credited: CreditedEpisode) -> bool:
+        has_loss = credited.advantage or self.beta or self.entropy_bonus
+        return bool(has_loss and credited.weight and credited.episode.num_tokens)
 
     # What makes an algorithm.
 
     def sample_groups(self, tasks: list[Task], draw: int = 0) -> list[Group]:
         """A scored group for each task, the same on every rank. A step that samples again counts `draw` up."""
         size = self.group_size
-        seed = (self.data.seed, self.global_step, draw)
-        episodes = [Episode(task, derive(*seed, i, j)) for i, task in enumerate(tasks) for j in range(size)]
+        episodes = [
+            Episode(task, seed=derive(self.data.seed, self.global_step, draw, place, sample))
+            for place, task in enumerate(tasks)
+            for sample in range(size)
+        ]
         with self.timed("sample"):
             episodes = self.play(self.data.environment, episodes, self.temperature)
-        self._sums["sampled"] += self.tokens_computed
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-        self._draws.append(list(groups))
+        if self._rollout is not None:
+            self._rollout.draws.append(list(groups))
+            self._rollout.tokens_computed += sum(from_all_ranks(self.tokens_computed))
         self.data.observe(groups)
         return groups
 
     def rewards(self, group: Group) -> Tensor:
-        """[group size]"""
+        """[group size]: what each episode earned. Override it to shape rewards."""
         return torch.tensor([episode.score.reward for episode in group], dtype=torch.float64)
 
     def advantages(self, rewards: Tensor) -> Tensor:
@@ -109,10 +190,10 @@ class PolicyGradient(Learner):
         """[episodes, tokens]: where the loss's clip is at work. It is only logged."""
         return torch.zeros_like(tokens.mask)
 
-    # The rest is common to all.
+    # Setting up.
 
     def needs_starting_weights(self) -> bool:
-        return self.beta > 0 and self._trainer is not None and self.trainer.state.fn == "fit"
+        return self.beta > 0 and self.is_fitting
 
     def configure_model(self) -> None:
         super().configure_model()
@@ -122,75 +203,8 @@ class PolicyGradient(Learner):
     def on_fit_start(self) -> None:
         environment = self.data.environment
         tasks = self.data.train_pool or self.data.train_tasks(0)
+        prompts = (environment.view(environment.start(task)) for task in tasks)
         require(
-            any(len(self.chat.context(environment.view(environment.start(t)))) < self.episode_limit for t in tasks),
+            any(len(self.chat.context(prompt)) < self.episode_limit for prompt in prompts),
             f"Every training prompt fills the limit of {self.episode_limit} tokens. Raise --model.max_episode_tokens.",
         )
-
-    def _advantages_or_zeros(self, rewards: Tensor) -> Tensor:
-        # Exact zeros: the mean of equal numbers can differ from them by a rounding error.
-        return torch.zeros_like(rewards) if rewards.min() == rewards.max() else self.advantages(rewards)
-
-    def _micro_batches(self, groups: list[Group], advantages: list[Tensor]) -> list[MicroBatch]:
-        episodes = [episode for group in groups for episode in group]
-        every = zip(episodes, torch.cat(advantages).tolist(), self.weights(episodes), strict=True)
-        # The weights count all episodes; only then are those that add nothing to the gradient left out.
-        kept = [(e, a, w) for e, a, w in every if e.num_tokens and w and (a or self.beta or self.entropy_bonus)]
-        traces = [_trace(episode) for episode, _, _ in kept]
-        batches = []
-        for batch in self.split_into_micro_batches(traces):
-            own, advantage, weight = zip(*(kept[index] for index in batch.indices), strict=True)
-            sampled = [torch.tensor([x for turn in episode.turns for x in turn.logprobs]) for episode in own]
-            mask = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in sampled], batch_first=True)
-            tensors = torch.tensor(advantage)[:, None], torch.tensor(weight)[:, None], mask, pad_sequence(sampled, True)
-            batches.append(MicroBatch(batch, *(x.to(self.device) for x in tensors)))
-        return batches
-
-    def _loss(self, batch: MicroBatch) -> Tensor:
-        logp, entropy = map(batch.rows, self.policy(batch.episodes, self.temperature, self.entropy_bonus > 0))
-        if batch.old_logp is None:
-            batch.old_logp = logp.detach()
-        tokens = Tokens(logp, batch.old_logp, batch.advantage, batch.mask)
-        loss = self.token_loss(tokens) - self.entropy_bonus * entropy
-        seen = {"clip_share": self.clipped(tokens), "logprob_gap": (batch.old_logp - batch.sampled_logp).abs()}
-        if batch.reference_logp is not None:
-            seen["kl"] = k3(logp, batch.reference_logp)
-            loss = loss + self.beta * seen["kl"]
-        for name, values in {**seen, "count": batch.mask}.items():
-            self._sums[name] += (values.detach() * batch.mask).sum().item()
-        return (loss * batch.mask * batch.weight).sum()
-
-    def _measure(self, draws: list[list[Group]]) -> None:
-        """Scores are the first draw's, before any filter or refill could bias them. Costs are those of all draws."""
-        sums: Counter[str] = Counter()
-        for each in from_all_ranks(self._sums):
-            sums.update(each)
-        self._sums = defaultdict(float)
-        self._draws = []
-        groups = draws[0]
-        episodes = [episode for group in groups for episode in group]
-        played = [episode for episode in episodes if episode.num_tokens]
-        total = sum(sum(plain_lengths(_trace(e))) for draw in draws for group in draw for e in group if e.num_tokens)
-        self.metrics.update(means(episodes))
-        self.metrics.update({name: sums[name] / max(1, sums["count"]) for name in ("kl", "clip_share", "logprob_gap")})
-        self.metrics.update(
-            {
-                "entropy": sum(t.entropy for e in played for t in e.turns) / max(1, sum(e.num_tokens for e in played)),
-                "equal_groups": sum(map(equal_rewards, groups)) / len(groups),
-                "draws": len(draws),
-                "over_limit": len(episodes) - len(played),
-                "tokens/in_episodes": total,
-                "tokens/sampled": sums["sampled"],
-                "tokens/saved": 1 - (sums["sampled"] + self.metrics["tokens/trained"]) / max(1, 2 * total),
-            }
-        )
-        if len(played) < len(episodes) and not self._told_of_limit:
-            self._told_of_limit = True
-            log.warning(
-                f"Some prompts fill the limit of {self.episode_limit} tokens and are not trained on (train/over_limit "
-                "counts their episodes). Raise --model.max_episode_tokens to keep them."
-            )
-
-
-def _trace(episode: Episode) -> list[Span]:
-    return [Span(turn.context, turn.ids) for turn in episode.turns]

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from rlvr_lightning.datamodules import ConversationDataModule
-from rlvr_lightning.engine.scoring import Trace
+from rlvr_lightning.engine.scoring import Batch, Trace
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.modules.learner import Learner
+from rlvr_lightning.modules.step import Update
 
 
 class SFT(Learner):
@@ -30,11 +33,18 @@ class SFT(Learner):
             )
             self.data.train_pool = fitting
 
-    def training_step(self, tasks: list[Task]) -> dict[str, Any]:
+    def training_step(self, tasks: list[Task], batch_idx: int = 0) -> dict[str, Any]:
+        """One update on a batch of conversations. Callbacks get the step's `metrics`."""
         traces = [self.chat.spans(task["messages"]) for task in tasks]
         count = sum(len(span.ids) for trace in traces for span in trace)
-        self.update(self.split_into_micro_batches(traces), lambda batch: -self.policy(batch)[0].sum() / count)
-        return self.finish()
+
+        def loss_of(batch: Batch) -> Tensor:
+            logp, _ = self.policy(batch)
+            return -logp.sum() / count
+
+        batches = self.split_into_micro_batches(traces)
+        update = Update([self.optimize(batches, loss_of)], self.count_tokens(batches))
+        return self.log_step(update.metrics())
 
     def _fits(self, trace: Trace) -> bool:
         return all(len(span.context) + len(span.ids) <= self.episode_limit for span in trace)

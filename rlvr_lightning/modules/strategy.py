@@ -9,12 +9,11 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from rlvr_lightning.engine.sharding import like
+from rlvr_lightning.engine.sharding import sharded_like
 from rlvr_lightning.errors import UserError
 
 
@@ -64,7 +63,7 @@ class FullySharded(ModelParallelStrategy):
         for index, state in saved["state"].items():
             for name, value in state.items():
                 if isinstance(value, Tensor) and value.shape == parameters[index].shape:
-                    state[name] = like(parameters[index], value)
+                    state[name] = sharded_like(parameters[index], value)
         optimizer.load_state_dict(saved)
 
 
@@ -80,11 +79,6 @@ class AbortOnFailure(Callback):
 def _abort() -> None:
     if dist.is_initialized():
         dist.distributed_c10d._abort_process_group()
-
-
-def is_rank_zero() -> bool:
-    """It can be asked before there is a trainer."""
-    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def from_all_ranks(value: Any) -> list[Any]:

@@ -1,30 +1,46 @@
 """What a loss is computed from."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from rlvr_lightning.engine.scoring import Batch
+from rlvr_lightning.modules.step import CreditedEpisode
+from rlvr_lightning.modules.strategy import from_all_ranks
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
+MEASURES = ("kl", "clip_share", "logprob_gap")
 
 
 @dataclass
 class Tokens:
-    """The reply tokens of a micro-batch, an episode to a row. All are [episodes, tokens] but `advantage`."""
+    """The reply tokens of a micro-batch, an episode to a row.
 
-    logp: Tensor  # log π at the sampling temperature; it carries the gradient
-    old_logp: Tensor  # as of the step's first update
-    advantage: Tensor  # [episodes, 1]
-    mask: Tensor  # False on padding
+    Attributes:
+        logp: [episodes, tokens]: log π at the sampling temperature. It carries the gradient.
+        old_logp: [episodes, tokens]: the same, as of the step's first update.
+        advantage: [episodes, 1]
+        mask: [episodes, tokens]: False on padding.
+    """
+
+    logp: Tensor
+    old_logp: Tensor
+    advantage: Tensor
+    mask: Tensor
 
     @property
     def log_ratio(self) -> Tensor:
+        """[episodes, tokens]: log(π / π_old)."""
         return (self.logp - self.old_logp).clamp(max=MAX_LOG_RATIO)
 
     @property
     def ratio(self) -> Tensor:
+        """[episodes, tokens]: π / π_old."""
         return self.log_ratio.exp()
 
 
@@ -39,10 +55,37 @@ class MicroBatch:
     sampled_logp: Tensor
     old_logp: Tensor | None = None
     reference_logp: Tensor | None = None
+    sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # for the log
+
+    @classmethod
+    def of(cls, batch: Batch, credited: Sequence[CreditedEpisode], device: torch.device) -> Self:
+        """`credited` holds the whole step's episodes, of which `batch.indices` picks some."""
+        own = [credited[index] for index in batch.indices]
+        sampled = [torch.tensor([logp for turn in each.episode.turns for logp in turn.logprobs]) for each in own]
+        present = [torch.ones_like(row, dtype=torch.bool) for row in sampled]
+        return cls(
+            episodes=batch,
+            advantage=torch.tensor([[each.advantage] for each in own], device=device),
+            weight=torch.tensor([[each.weight] for each in own], device=device),
+            mask=pad_sequence(present, batch_first=True).to(device),
+            sampled_logp=pad_sequence(sampled, batch_first=True).to(device),
+        )
 
     def rows(self, flat: Tensor) -> Tensor:
         """[reply tokens] -> [episodes, tokens], padded with zeros."""
         return torch.zeros_like(self.mask, dtype=flat.dtype).masked_scatter(self.mask, flat)
+
+    def measure(self, **measures: Tensor) -> None:
+        """Add up values of [episodes, tokens], for `token_means`."""
+        for name, values in {**measures, "count": self.mask}.items():
+            self.sums[name] += (values.detach() * self.mask).sum().item()
+
+
+def token_means(batches: Sequence[MicroBatch]) -> dict[str, float]:
+    """The mean of each measure over the reply tokens of all ranks, which must all ask."""
+    sums = [each for share in from_all_ranks([batch.sums for batch in batches]) for each in share]
+    count = max(1, sum(each["count"] for each in sums))
+    return {name: sum(each[name] for each in sums) / count for name in MEASURES}
 
 
 def k3(logp: Tensor, reference_logp: Tensor) -> Tensor:

@@ -5,18 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlvr_lightning.errors import import_extra
 from rlvr_lightning.report.runs import EPISODE, Run, Scores, opening, read_lines, solved
 
 
 def mcnemar(gained: int, lost: int) -> float:
     """The exact two-sided p-value: the chance that a fair coin splits the changed tasks at least this unevenly."""
     changed = gained + lost
-    ways = 1
-    tail = 0
-    for fewer in range(min(gained, lost) + 1):
-        tail = tail + ways
-        ways = ways * (changed - fewer) // (fewer + 1)
-    return min(1.0, 2 * tail / 2**changed)
+    return float(import_extra("scipy.stats", "report").binomtest(gained, changed).pvalue) if changed else 1.0
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,13 @@ class Filter:
 
 @dataclass(frozen=True)
 class Collected:
+    """What a collection played and kept."""
+
     episodes: int
     kept: int  # episodes that passed the filters
     rows: int
     metrics: dict[str, float]  # means over all episodes, with the reward
+    output: Path
 
 
 def collect(
@@ -64,7 +67,7 @@ def collect(
     filters: Sequence[str] = (),
     seed: int = 0,
     chunk_size: int = 64,
-    progress: Callable[[int, int], None] = lambda done, count: None,
+    progress: Callable[[int, int], object] = lambda done, count: None,
 ) -> Collected:
     """Play episodes and write those that pass every filter to `output`, as JSONL rows of `id` and `messages`.
 
@@ -168,4 +171,5 @@ def _write(output: Path, records: list[dict[str, Any]], conditions: list[Filter]
             "Run again with looser filters: the episodes are saved and will not be played again."
         )
     write_jsonl(output, rows)
-    return Collected(len(records), kept, len(rows), {name: sum(v) / len(v) for name, v in sorted(columns.items())})
+    metrics = {name: sum(values) / len(values) for name, values in sorted(columns.items())}
+    return Collected(len(records), kept, len(rows), metrics, output)

@@ -9,7 +9,7 @@ from rlvr_lightning.environments import Environment, Episode, Task
 from rlvr_lightning.environments.base import Play
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import write_json, write_jsonl
-from rlvr_lightning.rollout.metrics import summarize
+from rlvr_lightning.rollout.metrics import pass_at_k, summarize
 from rlvr_lightning.seeds import derive
 
 CHUNK = 128  # episodes between reports of progress
@@ -17,6 +17,8 @@ CHUNK = 128  # episodes between reports of progress
 
 @dataclass
 class Evaluation:
+    """A player's scores, and the rows to save beside them, by file name."""
+
     metrics: dict[str, float]
     files: dict[str, list[dict[str, Any]]]
 
@@ -27,6 +29,7 @@ class Evaluation:
 
 
 def prediction(episode: Episode) -> dict[str, Any]:
+    """An episode as a row of predictions.jsonl."""
     return {
         "id": episode.task["id"],
         "messages": episode.messages,
@@ -43,10 +46,11 @@ def evaluate(
     environment: Environment,
     play: Play,
     tasks: list[Task],
-    progress: Callable[[list[Episode], int], None] = lambda done, total: None,
+    progress: Callable[[list[Episode], int], object] | None = None,
     chunk: int = CHUNK,
 ) -> Evaluation:
     """One episode of each task, then the environment's own examination."""
+    progress = progress or (lambda done, total: None)
     episodes: list[Episode] = []
     for start in range(0, len(tasks), chunk):
         progress(episodes, len(tasks))
@@ -60,3 +64,9 @@ def evaluate(
         metrics["over_limit"] = over
     more, files = environment.examine(play)
     return Evaluation(metrics | more, {"predictions.jsonl": list(map(prediction, episodes)), **files})
+
+
+def sample_pass_at_k(play: Play, tasks: list[Task], samples: int) -> dict[str, float]:
+    """pass@k, from so many episodes of each task."""
+    episodes = play([Episode(task, derive("pass", task["id"], sample)) for task in tasks for sample in range(samples)])
+    return pass_at_k([episodes[start : start + samples] for start in range(0, len(episodes), samples)])

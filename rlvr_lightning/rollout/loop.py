@@ -25,7 +25,7 @@ def unroll(environment: Environment, player: Player, episodes: Sequence[Episode]
                 episode.turns.append(Turn(episode.messages, ""))
             continue
         episode.turns.append(turn)
-        if _hear(environment, episode, episode.replies):
+        if _add_reply(environment, episode, episode.replies):
             queue.append(episode)
 
 
@@ -37,10 +37,10 @@ def begin(environment: Environment, episode: Episode) -> bool:
         f"{type(environment).__name__}.start must return a list of messages, each with a role and a content.",
     )
     replies = episode.replies
-    return all(_hear(environment, episode, replies[: done + 1]) for done in range(len(replies)))
+    return all(_add_reply(environment, episode, replies[: done + 1]) for done in range(len(replies)))
 
 
-def _hear(environment: Environment, episode: Episode, replies: list[str]) -> bool:
+def _add_reply(environment: Environment, episode: Episode, replies: list[str]) -> bool:
     """Add the last of `replies` and the environment's answer. False ends the episode."""
     # A new list each time, because turns hold on to the prompts that they saw.
     episode.messages = [*episode.messages, {"role": "assistant", "content": replies[-1]}]

@@ -1,10 +1,13 @@
 """The checkpoint file: Lightning's own dict, with one more entry that lets it stand alone."""
 
+import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rlvr_lightning.errors import UserError, brief, require
@@ -32,6 +35,22 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(without_secrets, value))
     return _SECRET_TEXT.sub("", value) if isinstance(value, str) else value
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are JSON, since an object would stop the checkpoint from loading safely."""
+    kept = {}
+    for name, value in values.items():
+        try:
+            kept[name] = json.loads(json.dumps(str(value) if isinstance(value, Path) else value))
+        except TypeError:
+            continue
+    return without_secrets(kept)
+
+
+def spec_of(part: LightningModule | LightningDataModule) -> dict[str, Any]:
+    """The config section that would build `part` again."""
+    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": plain_values(part.hparams)}
 
 
 def read_checkpoint(path: str | Path, mmap: bool = True) -> dict[str, Any]:

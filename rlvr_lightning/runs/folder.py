@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.runs.checkpoints import read_checkpoint
@@ -20,6 +21,11 @@ EVALUATIONS = "evaluations"
 LOCK = ".lock"
 
 _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
+
+
+def is_rank_zero() -> bool:
+    """Whether this process writes the run's files. It can be asked before there is a trainer."""
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def new_folder(root: str | Path, name: str) -> Path:
@@ -56,6 +62,13 @@ def resumed_folder(ckpt_path: str | Path | None) -> Path | None:
     best = step_of(path.with_name(BEST))
     last = step_of(path)
     return None if (best or 0) > (last or 0) else path.parent  # an older copy was put in the place of last.ckpt
+
+
+def newest_run(name: str) -> Path | None:
+    """Of the runs in the current folder or one level down that hold the checkpoint `name`, the one last saved."""
+    runs = [marker.parent for pattern in ("*", "*/*") for marker in Path().glob(f"{pattern}/{EVALUATIONS}")]
+    saved = [run for run in runs if (run / name).is_file() and (run / LAST).is_file()]
+    return max(saved, key=lambda run: (run / LAST).stat().st_mtime_ns, default=None)
 
 
 def step_of(path: Path) -> int | None:

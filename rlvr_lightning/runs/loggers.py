@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.errors import UserError, brief, import_extra, log
 from rlvr_lightning.files import replacing, write_text
-from rlvr_lightning.modules.strategy import is_rank_zero
+from rlvr_lightning.runs.folder import is_rank_zero
 
 Name = Literal["tensorboard", "csv", "wandb"]
 

@@ -27,13 +27,13 @@ import json
 import os
 from pathlib import Path
 
-from rlvr_lightning.commands.play import add_arguments, load_page
-from rlvr_lightning.workflows.settings import Settings
 from rlvr_lightning.pages.serving import serve
+from rlvr_lightning.workflows.playing import load_page
+from rlvr_lightning.workflows.settings import Settings
 
 os.chdir(Path(__file__).parent)
 tasks = json.loads(Path("tasks.json").read_text()) if Path("tasks.json").exists() else None
-demo = load_page(Settings("play", ["--config", "config.yaml"], add_arguments), tasks)
+demo = load_page(Settings("play", ["config.yaml"]), tasks)
 
 if __name__ == "__main__":
     print(f"Open {serve(demo)} in your browser.", flush=True)

@@ -11,14 +11,19 @@ import yaml
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.runs import hub
 from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
-from rlvr_lightning.runs.trust import Screen
+from rlvr_lightning.runs.folder import BEST, LAST, newest_run
+from rlvr_lightning.runs.trust import ConfigReview
 
 FOR_SCORING = ("seed_everything", "model", "data", "eval")
 OUTPUTS = ("hub", "loggers", "logger", "callbacks", "profiler", "plugins", "default_root_dir")
 
 
 def open_checkpoint(name: str) -> tuple[Path, dict[str, Any]]:
+    """A checkpoint and its local path. `name` is a path, a file on the Hub, or a bare `best.ckpt` or `last.ckpt`."""
     path = hub.download(name) if name.startswith(hub.SCHEME) else Path(name)
+    if name in (BEST, LAST) and not path.exists() and (run := newest_run(name)):
+        path = run / name
+        log.info(f"Using {path}, of the newest run in this folder.")
     return path, read_checkpoint(path)
 
 
@@ -39,19 +44,19 @@ def stored_config(
         config, trainer = ({key: part[key] for key in part if key not in OUTPUTS} for part in (config, trainer))
     elif not Path(str(trainer.get("default_root_dir"))).is_dir():
         trainer.pop("default_root_dir", None)
-    screen = Screen(config | {"trainer": trainer}, given or {})
+    review = ConfigReview(config | {"trainer": trainer}, given or {})
     require(
-        trusted or not screen.foreign,
+        trusted or not review.foreign,
         f"{name} asks to run code that is not part of rlvr-lightning:\n"
-        + "".join(f"  {each[:300]}\n" for each in dict.fromkeys(screen.foreign))
+        + "".join(f"  {each[:300]}\n" for each in dict.fromkeys(review.foreign))
         + "If you trust it, add --trust_checkpoint. Or replace these settings with your own.",
     )
-    return screen.config
+    return review.config
 
 
 def foreign_names(config: dict[str, Any]) -> list[str]:
     """The code that `config` names beyond our own and our dependencies' known kinds."""
-    return Screen(config, {}).foreign
+    return ConfigReview(config, {}).foreign
 
 
 def own_settings(configs: Sequence[dict[str, Any]], flags: Sequence[str]) -> dict[str, Any]:

@@ -17,9 +17,11 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import lightning.pytorch as pl
 
-from rlvr_lightning import callbacks, datamodules, environments, modules
+from rlvr_lightning.datamodules import ReasoningGymDataModule
 from rlvr_lightning.environments.rewards.loading import foreign_code
+from rlvr_lightning.moved import MOVED
 
+OURS = ("callbacks", "datamodules", "environments", "modules")  # each with all the classes of its `__all__`
 LIGHTNING = {
     "callbacks": ["DeviceStatsMonitor", "EarlyStopping", "LearningRateMonitor", "Timer"],
     "loggers": ["CSVLogger", "TensorBoardLogger", "WandbLogger"],
@@ -32,18 +34,24 @@ PLAIN = (str, int, float, bool, NoneType, Path, timedelta, list, tuple, dict, Se
 @cache
 def known_classes() -> dict[str, type]:
     """By each import path that a config may use."""
-    homes: dict[Any, list[str]] = {home: home.__all__ for home in (callbacks, datamodules, environments, modules)}
-    homes |= {resolve_name(f"lightning.pytorch.{home}"): names for home, names in LIGHTNING.items()}
-    return {
-        f"{module}.{name}": kind
-        for home, names in homes.items()
-        for name in names
-        if isinstance(kind := getattr(home, name), type)
-        for module in (home.__name__, kind.__module__)
-    }
+    homes = {f"rlvr_lightning.{home}": resolve_name(f"rlvr_lightning.{home}").__all__ for home in OURS}
+    homes |= {f"lightning.pytorch.{home}": names for home, names in LIGHTNING.items()}
+    known = {}
+    for home, names in homes.items():
+        for name in names:
+            if isinstance(kind := getattr(resolve_name(home), name), type):
+                known |= {f"{module}.{name}": kind for module in (home, *_modules_of(kind))}
+    return known
 
 
-class Screen:
+def _modules_of(kind: type) -> list[str]:
+    """Where a class is defined, the package that holds that file, and where stored configs may say that it is."""
+    earlier = [old for old, new in MOVED.items() if new == kind.__module__]
+    package = kind.__module__.rpartition(".")[0]
+    return [kind.__module__, *earlier] + [package] * hasattr(resolve_name(package), kind.__name__)
+
+
+class ConfigReview:
     """Lists in `foreign` what a stored config would run, leaving out of `config` what the user replaces.
 
     `given` holds the user's own settings by their short names, such as "model.optimizer".
@@ -127,7 +135,7 @@ def _named_code(kind: type, name: str, value: Any) -> list[str]:
         return [f"the sampler {value}"]
     if name == "optimizer" and not OPTIMIZER.fullmatch(str(value)):
         return [str(value)]
-    if issubclass(kind, datamodules.ReasoningGymDataModule):  # some of its generators and scorers call eval
+    if issubclass(kind, ReasoningGymDataModule):  # some of its generators and scorers call eval
         if name == "tasks":
             entries = value if isinstance(value, list) else [value]
             texts = [entry.get("args") if isinstance(entry, dict) else entry for entry in entries]

@@ -1,1 +1,11 @@
-"""What the commands do, as functions."""
+"""What the commands do, as functions that a notebook can call. Each returns a record, and prints no result."""
+
+from rlvr_lightning.workflows.checking import check
+from rlvr_lightning.workflows.collecting import collect
+from rlvr_lightning.workflows.exporting import export
+from rlvr_lightning.workflows.loading import load
+from rlvr_lightning.workflows.pipelines import pipeline
+from rlvr_lightning.workflows.predicting import predict
+from rlvr_lightning.workflows.scoring import score
+
+__all__ = ["check", "collect", "export", "load", "pipeline", "predict", "score"]

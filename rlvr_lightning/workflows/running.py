@@ -4,28 +4,42 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import yaml
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from rlvr_lightning.callbacks import CollapseWarnings, Progress
 from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.files import write_text
 from rlvr_lightning.modules import FullySharded
-from rlvr_lightning.modules.strategy import is_rank_zero
-from rlvr_lightning.runs.folder import CONFIG, locked, new_folder, resumed_folder, set_run_folder, unused_folder
+from rlvr_lightning.runs.folder import (
+    CONFIG,
+    is_rank_zero,
+    locked,
+    new_folder,
+    resumed_folder,
+    set_run_folder,
+    unused_folder,
+)
 from rlvr_lightning.runs.loggers import close, make_loggers, make_room
 from rlvr_lightning.workflows.ranks import check_launch, ending_ranks
 from rlvr_lightning.workflows.settings import CALLBACKS, Settings
 
+AnyCallback = TypeVar("AnyCallback", bound=Callback)
+
+
+def callback_of(trainer: Trainer, kind: type[AnyCallback]) -> AnyCallback:
+    return next(callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind))
+
 
 @contextmanager
-def running(settings: Settings, output: Path | None = None) -> Iterator[tuple[Trainer, Path]]:
+def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
     """A new folder is removed again if the run fails before it has a result."""
     fitting = settings.command == "fit"
+    output = settings.run_folder
     root = settings.config.trainer.default_root_dir
     name = settings.name if fitting else settings.command
     options = settings.build("trainer").as_dict()
@@ -62,11 +76,13 @@ def running(settings: Settings, output: Path | None = None) -> Iterator[tuple[Tr
         close(loggers)
 
 
-def _loggers(settings: Settings, given: Any, folder: Path) -> list[Logger]:
+def _loggers(settings: Settings, given: Logger | list[Logger] | bool | None, folder: Path) -> list[Logger]:
     """Those of --trainer.logger and those of --loggers. With neither, a fit gets TensorBoard."""
     if given is False:
         return []
-    own = [] if given in (None, True) else [given] if isinstance(given, Logger) else list(given)
+    own = []
+    if given is not None and given is not True:
+        own = [given] if isinstance(given, Logger) else list(given)
     names = settings.config.loggers or (["tensorboard"] if settings.command == "fit" and not own else [])
     step = settings.checkpoint["global_step"] if settings.checkpoint else None
     return [*map(make_room, own), *make_loggers(names, folder, step, settings.resolved)]

@@ -1,22 +1,19 @@
 """The settings that commands share, on LightningCLI. A checkpoint's come first, then configs, then flags."""
 
-import argparse
 import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import transformers
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from rlvr_lightning.callbacks import Checkpoints, GreedyEval, HubPush, RunLog
-from rlvr_lightning.cli import COMMANDS
 from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_config
@@ -24,25 +21,25 @@ from rlvr_lightning.engine.loading import native_bf16
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.runs.checkpoints import KEY, without_secrets
+from rlvr_lightning.runs.folder import LAST
 from rlvr_lightning.runs.loggers import Name
 from rlvr_lightning.runs.stored import foreign_names, open_checkpoint, own_settings, stored_config
+from rlvr_lightning.usage import COMMANDS
+from rlvr_lightning.workflows.options import OWN_OPTIONS
 
 CALLBACKS = {"eval": GreedyEval, "checkpoints": Checkpoints, "log": RunLog, "hub": HubPush}
 SECTIONS = ("seed_everything", "trainer", "model", "data", "loggers", *CALLBACKS)
 EPILOG = """\
 The model's and the data's options depend on their classes. List them with, for example,
---model.help GRPO or --data.help CountdownDataModule, and see all values in force with --print_config.
-Often used: --model.model_name_or_path, --model.learning_rate, --model.group_size, --model.max_new_tokens,
---model.temperature, --model.beta, --model.lora_rank, --data.tasks_per_step, --data.train_file, --data.dev_file,
---data.dev_size, --data.test_file, --trainer.max_steps, --trainer.val_check_interval."""
+--model.help GRPO or --data.help CountdownDataModule, and see all values in force with --print_config."""
 
 
-def plain_parser(command: str) -> ArgumentParser:
-    """For a command that takes no config. Parse with `parse`."""
-    return ArgumentParser(prog=f"rlvr-lightning {command}", description=COMMANDS[command], exit_on_error=False)
+Config = str | Path | Mapping[str, Any]
+"""A file, a shipped config's name, JSON text, or the settings themselves."""
 
 
-def parse(parser: ArgumentParser, argv: list[str]) -> Any:
+def parse(parser: ArgumentParser, argv: list[str]) -> Namespace:
+    """A mistake is a short UserError."""
     try:
         return parser.parse_args(argv)
     except ArgumentError as error:
@@ -56,32 +53,43 @@ def _refuse(parser: ArgumentParser, error: Exception) -> NoReturn:
 
 
 class Settings(LightningCLI):
-    """Parses a command line, and builds each part only when the command asks for it."""
+    """A command's settings. Each part is built only when it is asked for.
+
+    Args:
+        command: It decides which further settings there are, and which are taken from a checkpoint.
+        configs: Later ones beat earlier ones.
+        ckpt_path: A checkpoint, whose settings come before all others.
+        trust_checkpoint: Run the code that the checkpoint names.
+        flags: Words of a command line, which beat the configs.
+        run_folder: Of a fit. A run that is already there carries on from its last.ckpt.
+    """
 
     def __init__(
-        self, command: str, argv: list[str], add_arguments: Callable[[ArgumentParser], Any] = lambda parser: None
+        self,
+        command: str,
+        configs: Sequence[Config] = (),
+        ckpt_path: str | Path | None = None,
+        trust_checkpoint: bool = False,
+        flags: Sequence[str] = (),
+        run_folder: str | Path | None = None,
     ) -> None:
-        self.command = command
-        self._add_own = add_arguments
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))  # so that a config can name a class in a file beside the user
-        if not os.environ.get("RLVR_DEBUG"):
-            transformers.logging.disable_progress_bar()
-        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        early.add_argument("--config", "-c", action="append", default=[])
-        early.add_argument("--ckpt_path")
-        early.add_argument("--trust_checkpoint", action="store_true")
-        known, flags = early.parse_known_args(argv)
-        configs = [_load(name) for name in known.config]
-        self.name = Path(known.config[0]).stem if known.config and not _inline(known.config[0]) else command
+        self.command = command
+        self.name = Path(str(configs[0])).stem if configs and _is_file_name(configs[0]) else command
+        self.run_folder = Path(run_folder) if run_folder else None
+        if self.run_folder and (self.run_folder / LAST).exists():
+            ckpt_path = self.run_folder / LAST
+        layers = [load_config(config) for config in configs]
         self.ckpt_path: Path | None = None
         self.checkpoint: dict[str, Any] | None = None
-        if known.ckpt_path:
-            self.ckpt_path, self.checkpoint = open_checkpoint(known.ckpt_path)
-            own = own_settings(configs, flags)
-            stored = stored_config(self.checkpoint, known.ckpt_path, command, known.trust_checkpoint, own)
-            configs.insert(0, {key: stored[key] for key in SECTIONS if key in stored})
-        self._argv = [*(f"--config={json.dumps(config)}" for config in configs), *flags]
+        if ckpt_path:
+            self.ckpt_path, self.checkpoint = open_checkpoint(str(ckpt_path))
+            own = own_settings(layers, flags)
+            stored = stored_config(self.checkpoint, str(ckpt_path), command, trust_checkpoint, own)
+            layers.insert(0, {key: stored[key] for key in SECTIONS if key in stored})
+        # As flags: that is the parser's one way to lay a config over another, class by class.
+        self._argv = [*(f"--config={json.dumps(layer, default=os.fspath)}" for layer in layers), *flags]
         super().__init__(
             ModelModule,
             EnvironmentDataModule,
@@ -95,7 +103,7 @@ class Settings(LightningCLI):
             trainer_defaults={"default_root_dir": "runs", "max_steps": 100, "num_sanity_val_steps": 0},
             parser_kwargs={
                 "prog": f"rlvr-lightning {command}",
-                "description": COMMANDS[command],
+                "description": COMMANDS.get(command),
                 "epilog": EPILOG,
                 "exit_on_error": False,
             },
@@ -105,7 +113,8 @@ class Settings(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint: a path, or hf://OWNER/REPO/last.ckpt.")
         parser.add_argument("--trust_checkpoint", action="store_true", help="Run the code that the checkpoint names.")
         parser.add_argument("--loggers", type=Name, nargs="+", help="Where curves go. By default, tensorboard.")
-        self._add_own(parser)
+        if self.command in OWN_OPTIONS:
+            OWN_OPTIONS[self.command](parser)
         parser.add_subclass_arguments(ModelModule, "model", required=False, fail_untyped=False)
         parser.add_subclass_arguments(EnvironmentDataModule, "data", required=False, fail_untyped=False)
         for key, callback in CALLBACKS.items():
@@ -145,15 +154,6 @@ class Settings(LightningCLI):
             module.record = self.checkpoint[KEY] | {"state_dict": self.checkpoint["state_dict"]}
         return module
 
-    def loaded_module(self) -> ModelModule:
-        """The module with its weights, on the best device, for a command that has no trainer."""
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bf16-mixed"):  # for the probe
-            self.module.to(device).configure_model()
-        if self.checkpoint:
-            self.module.load_state_dict(self.checkpoint["state_dict"])
-        return self.module
-
     @cached_property
     def resolved(self) -> dict[str, Any]:
         """The settings as plain data, with absolute paths so that they hold in any folder."""
@@ -180,14 +180,20 @@ class Settings(LightningCLI):
         return self.config.trainer.precision or ("bf16-mixed" if native_bf16(device) else "32-true")
 
 
-def _inline(name: str) -> bool:
-    return name.lstrip().startswith("{")
+def _is_file_name(config: Config) -> bool:
+    return not isinstance(config, Mapping) and not str(config).lstrip().startswith("{")
 
 
-def _load(name: str) -> dict[str, Any]:
+def load_config(config: Config) -> dict[str, Any]:
+    """The settings of one run."""
+    if isinstance(config, Mapping):
+        return dict(config)
     try:
-        config = json.loads(name) if _inline(name) else read_config(find_config(name))
+        settings = read_config(find_config(str(config))) if _is_file_name(config) else json.loads(str(config))
     except json.JSONDecodeError as error:
         raise UserError(f"An inline --config must be JSON: {error}.") from error
-    require("stages" not in config, f"{name} is a pipeline. Run: rlvr-lightning pipeline --config {name} --output DIR")
-    return config
+    require(
+        "stages" not in settings,
+        f"{config} is a pipeline. Run: rlvr-lightning pipeline --config {config} --output DIR",
+    )
+    return settings

@@ -2,19 +2,22 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlvr_lightning.commands import collect, export, init_model
 from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules.reading import read_config
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.runs.checkpoints import without_secrets
 from rlvr_lightning.runs.stored import FOR_SCORING
-from rlvr_lightning.workflows.players import add_player_arguments, other_player, player_name
-from rlvr_lightning.workflows.settings import CALLBACKS, SECTIONS, Settings, parse
+from rlvr_lightning.workflows.collecting import chosen_player
+from rlvr_lightning.workflows.initializing import Size
+from rlvr_lightning.workflows.options import export_parser
+from rlvr_lightning.workflows.overrides import Override, as_flags, switches_and_values
+from rlvr_lightning.workflows.players import other_player, player_name
+from rlvr_lightning.workflows.settings import CALLBACKS, SECTIONS, Config, Settings, parse
 
 REFERENCE = "stage:"
 MAX_STAGES = 100
@@ -28,16 +31,18 @@ USES = {  # the sections of a config that each command acts on
     "export": (),
 }
 OURS = ("output", "trainer.default_root_dir")  # the pipeline sets these
-Flags = list[tuple[str, list[str]]]
 
 
 @dataclass
 class Stage:
+    """One command of a pipeline, with its settings."""
+
     name: str
     command: str
     config: dict[str, Any]  # every setting, with `stage:NAME` still standing for an earlier stage's output
     chosen: dict[str, Any]  # those that are not defaults, by dotted name
     needs_trust: bool = False  # it may load a checkpoint of this pipeline that names the user's own code
+    took: set[str] = field(default_factory=set)  # of the overrides that are meant for all stages
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -45,11 +50,13 @@ class Stage:
         return {key: name for key, value in self.chosen.items() if (name := referred(value))}
 
 
-def referred(value: Any) -> str | None:
+def referred(value: object) -> str | None:
+    """The NAME of `stage:NAME`."""
     return value.removeprefix(REFERENCE) if isinstance(value, str) and re.fullmatch(REFERENCE + r"\S+", value) else None
 
 
-def read_stages(name: str, arguments: list[str]) -> dict[str, Stage]:
+def read_stages(name: str, overrides: Sequence[Override] = ()) -> dict[str, Stage]:
+    """A file's stages, in order. An override that starts with a stage's name is for that stage alone."""
     file = read_config(find_config(name))
     written = file.pop("stages", None)
     require(written is not None, f"{name} has no `stages`. For one run, use: rlvr-lightning fit --config {name}")
@@ -58,17 +65,18 @@ def read_stages(name: str, arguments: list[str]) -> dict[str, Stage]:
         isinstance(written, dict) and 0 < len(written) <= MAX_STAGES,
         f"In {name}, write from 1 to {MAX_STAGES} stages, each as `NAME:` with its `command` and settings below.",
     )
-    flags = _flags(arguments)
-    common = [(key, values) for key, values in flags if key.partition(".")[0] not in written]
-    unused = {key for key, _ in common}
+    common = [each for each in overrides if each.name.partition(".")[0] not in written]
     stages = dict[str, Stage]()
     for title, body in written.items():
-        own = [(key.partition(".")[2], values) for key, values in flags if key.startswith(f"{title}.")]
+        prefix = f"{title}."
+        own = [
+            Override(each.name.removeprefix(prefix), each.words) for each in overrides if each.name.startswith(prefix)
+        ]
         try:
-            stages[title], used = _stage(title, body, own, common, stages)
+            stages[title] = _stage(title, body, own, common, stages)
         except UserError as error:
             raise UserError(f"Stage {title}: {error}") from error
-        unused -= used
+    unused = {each.name for each in common}.difference(*(stage.took for stage in stages.values()))
     require(
         not unused,
         f"No stage takes --{min(unused, default='')}. Check its spelling, or put a stage's name in front of the "
@@ -77,32 +85,8 @@ def read_stages(name: str, arguments: list[str]) -> dict[str, Stage]:
     return stages
 
 
-def _flags(arguments: list[str]) -> Flags:
-    flags: Flags = []
-    for argument in arguments:
-        if argument.startswith("--"):
-            key, equals, value = argument[2:].partition("=")
-            flags.append((key, [value] if equals else []))
-        else:
-            require(flags, f"{argument!r} follows no option. Write settings as --NAME VALUE or --STAGE.NAME VALUE.")
-            flags[-1][1].append(argument)
-    return flags
-
-
-def _words(flags: Flags) -> list[str]:
-    return [
-        w for key, values in flags for w in ([f"--{key}={values[0]}"] if len(values) == 1 else [f"--{key}", *values])
-    ]
-
-
-def flag_words(config: dict[str, Any]) -> list[str]:
-    """Flat settings as a command line."""
-    kept = {key: value for key, value in config.items() if value is not None and value is not False}
-    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
-
-
-def _stage(name: Any, body: Any, own: Flags, common: Flags, earlier: dict[str, Stage]) -> tuple[Stage, set[str]]:
-    """The stage, and which of the `common` flags it took."""
+def _stage(name: Any, body: Any, own: list[Override], common: list[Override], earlier: dict[str, Stage]) -> Stage:
+    """`name` and `body` are as the file has them."""
     require(
         isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII),
         "a name is text of up to 40 letters, digits, - and _.",
@@ -114,51 +98,58 @@ def _stage(name: Any, body: Any, own: Flags, common: Flags, earlier: dict[str, S
     for key in [*dict(leaves(body)), *dict(own)]:
         require(key not in OURS, f"the pipeline chooses where a stage writes. Remove {key}.")
     if command == "export":
-        config = parse(export.make_parser(), flag_words(body) + _words(own)).as_dict()
-        _check_inputs(stage := Stage(name, command, config, config), earlier)
-        stage.needs_trust = any(earlier[each].needs_trust for each in stage.inputs.values())
-        return stage, set()
+        return _export_stage(name, body, own, earlier)
 
-    start = []
-    source = "".join(dict(own).get("ckpt_path", [])) or body.get("ckpt_path")
-    body.pop("ckpt_path", None)
-    own = [flag for flag in own if flag[0] != "ckpt_path"]
-    if trainer := referred(source):  # its checkpoint is yet to come, but will hold that stage's settings
+    in_file = body.pop("ckpt_path", None)
+    source = "".join(dict(own).get("ckpt_path", [])) or in_file
+    own = [each for each in own if each.name != "ckpt_path"]
+    configs: list[Config] = []
+    source_stage = referred(source)
+    if source_stage:
         _check_inputs(Stage(name, command, {}, {"ckpt_path": source}), earlier)
-        stored = earlier[trainer].config
-        kept = {key: stored[key] for key in (SECTIONS if command == "fit" else FOR_SCORING) if key in stored}
-        kept.setdefault("trainer", {"precision": stored["trainer"].get("precision")})
-        start.append(f"--config={json.dumps(kept)}")
-    elif source:
-        start.append(f"--ckpt_path={source}")
+        configs.append(_future_settings(earlier[source_stage], command))
     if "config" in body:
-        start.append(f"--config={body.pop('config')}")
-    start.append(f"--config={json.dumps(body)}")
+        configs.append(str(body.pop("config")))
+    configs.append(body)
+    if command in ("init-model", "collect"):
+        configs.append({"output": "-"})  # they need one, and the true one is not known yet
 
-    settings = _parse(command, start + _words(own))
-    teaches = command == "collect" or any(key.partition(".")[0] in PLAYER for key in [*body, *dict(own)])
-    sections = [section for section in USES[command] if teaches or section not in PLAYER]
-    places = {key: place for key, _ in common if (place := _place(settings, key, sections))}
+    def parsed(overrides: list[Override]) -> Settings:
+        return Settings(command, configs, None if source_stage else source, flags=as_flags(overrides))
+
+    settings = parsed(own)
+    has_player = command == "collect" or any(key.partition(".")[0] in PLAYER for key in [*body, *dict(own)])
+    sections = [section for section in USES[command] if has_player or section not in PLAYER]
+    places = {each.name: place for each in common if (place := _place(settings, each.name, sections))}
     if places:
-        settings = _parse(command, start + _words([(places[k], v) for k, v in common if k in places] + own))
+        settings = parsed([Override(places[each.name], each.words) for each in common if each.name in places] + own)
 
-    config, chosen = (_dump(settings, USES[command], skip_default) for skip_default in (False, True))
+    config = _dump(settings, USES[command], skip_default=False)
+    chosen = _dump(settings, USES[command], skip_default=True)
     require(without_secrets(config) == config, "a key or password would be saved. Put it in an environment variable.")
     if "player" in USES[command]:
         config["player"] = chosen["player"] = player_name(settings, has_checkpoint=bool(source))
     origin = {"ckpt_path": source} if source else {}
-    stage = Stage(name, command, config | origin, dict(leaves(chosen)) | origin)
-    stage.needs_trust = bool(trainer or (command == "fit" and not source)) and settings.needs_trust
+    stage = Stage(name, command, config | origin, dict(leaves(chosen)) | origin, took=set(places))
+    stage.needs_trust = bool(source_stage or (command == "fit" and not source)) and settings.needs_trust
     _check_inputs(stage, earlier)
     _check_parts(stage, settings)
-    return stage, set(places)
+    return stage
 
 
-def _parse(command: str, argv: list[str]) -> Settings:
-    if command in ("init-model", "collect"):
-        add = init_model.add_arguments if command == "init-model" else collect.add_arguments
-        return Settings(command, [*argv, "--output=-"], add)
-    return Settings(command, argv) if command == "fit" else Settings(command, argv, add_player_arguments)
+def _export_stage(name: str, body: dict[str, Any], own: list[Override], earlier: dict[str, Stage]) -> Stage:
+    config = parse(export_parser(), switches_and_values(body) + as_flags(own)).as_dict()
+    stage = Stage(name, "export", config, config)
+    _check_inputs(stage, earlier)
+    stage.needs_trust = any(earlier[each].needs_trust for each in stage.inputs.values())
+    return stage
+
+
+def _future_settings(fit: Stage, command: str) -> dict[str, Any]:
+    """What `command` will take from the checkpoint of a stage that is yet to run."""
+    kept = {key: fit.config[key] for key in (SECTIONS if command == "fit" else FOR_SCORING) if key in fit.config}
+    kept.setdefault("trainer", {"precision": fit.config["trainer"].get("precision")})
+    return kept
 
 
 def _place(settings: Settings, key: str, sections: list[str]) -> str | None:
@@ -197,9 +188,9 @@ def _check_parts(stage: Stage, settings: Settings) -> None:
             not is_path or not value or referred(value) or Path(value).exists(), f"There is no {value}. Check {key}."
         )
     if stage.command == "init-model":
-        init_model.Size(**stage.config["size"])
+        Size(**stage.config["size"])
     elif stage.command == "collect":
-        collect.check(settings)
+        chosen_player(settings)
     elif stage.command != "fit" and player_name(settings) != "model":
         other_player(settings)
     else:

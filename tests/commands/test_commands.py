@@ -1,6 +1,7 @@
 """fit, validate, test and score."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -203,10 +204,27 @@ def test_intervals_are_wilsons():
         )
 
 
-def test_the_top_level_help_imports_nothing_heavy():
+def test_the_help_of_fit_and_of_the_top_level_imports_nothing_heavy():
     script = "import sys; from rlvr_lightning.cli import main; main(['--help']); main(['--version']); "
+    script += "main(['fit', '--help']); "
     script += "assert not {'torch', 'lightning', 'transformers'} & sys.modules.keys()"
     assert "quickstart.yaml" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_the_short_help_names_only_real_options(cli):
+    short = cli("fit", "--help")[1]
+    full = cli("fit", "--help_all")[1] + cli("fit", "--model.help", "GRPO")[1]
+    full = (full + cli("fit", "--data.help", "PromptDataModule")[1]).replace(".init_args", "")
+    assert len(short.splitlines()) < 80
+    assert set(re.findall(r"--[\w.]*\w", short)) - set(re.findall(r"--[\w.]*\w", full)) == {"--help_all"}
+
+
+def test_a_bare_checkpoint_name_is_that_of_the_newest_run(cli, recipe):
+    assert "There is no checkpoint best.ckpt" in cli("validate", "--ckpt_path", "best.ckpt")[2]
+    for place, newest in (["--output", "mine"], "mine"), ([], "runs/grpo_countdown-1"):
+        cli("fit", *recipe, *place, "--trainer.max_steps=1")
+        code, _, err = cli("validate", "--ckpt_path", "best.ckpt")
+        assert code == 0 and f"Using {newest}/best.ckpt" in err
 
 
 def test_help_lists_the_options_of_a_class(cli):

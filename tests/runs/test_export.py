@@ -13,9 +13,10 @@ from sharing import COUNTDOWN, LETTERS, config, edited, rows, succeeds
 from tiny import relative_gap
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rlvr_lightning.commands.parsing import settings_of
 from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
 from rlvr_lightning.runs.export import export
-from rlvr_lightning.workflows.settings import Settings
+from rlvr_lightning.workflows.loading import load_weights
 
 RUN, IDS = Path("runs/fit-1"), torch.arange(5, 25)[None]
 load = AutoModelForCausalLM.from_pretrained
@@ -113,8 +114,9 @@ def test_merged_logits_are_those_of_base_plus_adapter(cli, model_folder, name, q
 
 def test_export_leaves_the_live_model_alone_and_a_missing_adapter_key_raises(cli, model_folder):
     succeeds(cli("fit", "--config", config(model_folder(), steps=1, lora_rank=2)))
-    settings = Settings("validate", ["--ckpt_path", str(RUN / "best.ckpt")])
-    live = settings.loaded_module().policy.model.cpu()
+    settings = settings_of("validate", ["--ckpt_path", str(RUN / "best.ckpt")])
+    load_weights(settings.module)
+    live = settings.module.policy.model.cpu()
     before, draws = {name: tensor.clone() for name, tensor in live.state_dict().items()}, torch.get_rng_state()
     export(settings.checkpoint, Path("out"))
     assert relative_gap(live.state_dict(), before) == 0 and torch.equal(draws, torch.get_rng_state())
@@ -183,7 +185,7 @@ def test_all_weights_need_neither_their_base_nor_their_data_files(cli, model_fol
 
 def test_the_tree_is_probed_with_the_checkpoints_weights(cli, model_folder):
     succeeds(cli("fit", "--config", config(model_folder(), steps=1)))
-    settings = Settings("validate", ["--ckpt_path", str(RUN / "best.ckpt")])
+    settings = settings_of("validate", ["--ckpt_path", str(RUN / "best.ckpt")])
     settings.module.configure_model()
     assert settings.module.policy.on_tree
     assert relative_gap(settings.module.state_dict(), settings.checkpoint["state_dict"]) == 0

@@ -11,9 +11,9 @@ import torch
 from sharing import config, edited, succeeds
 
 from rlvr_lightning.cli import main
+from rlvr_lightning.commands.parsing import settings_of
 from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint, without_secrets
 from rlvr_lightning.runs.stored import foreign_names, stored_config
-from rlvr_lightning.workflows.settings import Settings
 
 CANARY = """\
 import pathlib, torch
@@ -124,7 +124,7 @@ def test_the_flag_runs_it_and_the_next_command_carries_the_flag(cli, original):
     ],
 )
 def test_the_users_own_settings_need_no_flag(original, key, value, flags, runs):
-    settings = Settings("fit", ["--ckpt_path", with_setting(original, key, value), *flags])
+    settings = settings_of("fit", ["--ckpt_path", with_setting(original, key, value), *flags])
     assert settings.module.lora_rank == 2 and not settings.module.trust_remote_code
     assert Path("sang").exists() == runs == settings.needs_trust
 
@@ -154,11 +154,11 @@ def test_our_own_settings_and_lightnings_usual_ones_need_no_flag():
         "--model.optimizer=bitsandbytes.optim.AdamW8bit",
         '--model.optimizer_args={"betas": [0.9, 0.95]}',
     ]
-    assert foreign_names(Settings("fit", usual).resolved) == []
+    assert foreign_names(settings_of("fit", usual).resolved) == []
     sft = data("Conversation", environment={"class_path": "TicTacToe"})
     gym = data("ReasoningGym", tasks=["countdown", {"name": "chain_sum", "args": {"max_terms": 3}}])
     for each in sft, gym, data("TicTacToe"), data("Prompt", rewards=["number"], system_prompt="Rules: {a: b}"):
-        assert foreign_names(Settings("fit", ["--config", config("org/base", each)]).resolved) == []
+        assert foreign_names(settings_of("fit", ["--config", config("org/base", each)]).resolved) == []
 
 
 def test_only_a_local_fit_takes_accounts_and_folders_from_a_checkpoint(original):

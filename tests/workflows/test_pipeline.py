@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from rlvr_lightning.modules import GRPO
+from rlvr_lightning.workflows.overrides import from_flags
 from rlvr_lightning.workflows.stages import read_stages
 
 LETTERS = {"class_path": "EnvironmentDataModule", "init_args": {"environment": "tiny.Letters", "dev_size": 4}}
@@ -153,7 +154,9 @@ def test_another_folder_and_an_ordinary_config_are_refused(pipeline, cli):
 def test_flags_for_all_stages_go_where_they_fit():
     flags = "--cispo2.trainer.max_steps 9 --trainer.max_steps 2 --model.model_name_or_path a/b --model.group_size 3 "
     flags += "--data.system_prompt Play --endpoint.base_url http://127.0.0.1:8000/v1 --endpoint.model m"
-    games, sft, first, second = (stage.chosen for stage in read_stages("tictactoe.yaml", flags.split()).values())
+    games, sft, first, second = (
+        stage.chosen for stage in read_stages("tictactoe.yaml", from_flags(flags.split())).values()
+    )
     assert [each.get("trainer.max_steps") for each in (games, sft, first, second)] == [None, 2, 2, 9]
     assert [each["model.model_name_or_path"] for each in (sft, first, second)] == ["a/b", "stage:sft", "stage:cispo1"]
     assert first["model.group_size"] == 3 and games["player"] == "endpoint"

@@ -1,6 +1,6 @@
 """Bytes into text, and the limits that every reader shares."""
 
-import codecs
+import json
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,14 @@ Row = dict[str, Any]
 
 
 def read_text(path: str | Path, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """A file's text, with `\\n` for every line end. It is UTF-8, or UTF-16 if its byte-order mark says so."""
+    """A file's text, with `\\n` for every line end. It is UTF-8, UTF-16 or UTF-32."""
     file = Path(path).expanduser()
     try:
         require(file.stat().st_size <= max_bytes, f"{path} is over the limit of {max_bytes:,} bytes. Make it smaller.")
         data = file.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Give the path of a file.") from error
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -44,7 +44,7 @@ class Reply:
             self.sample.entropy += entropy
 
 
-def draw(logits: Tensor, members: Sequence[Sequence[Reply]]) -> None:
+def pick_tokens(logits: Tensor, members: Sequence[Sequence[Reply]]) -> None:
     """Add a token to each reply in `members[row]`, drawn from `logits[row]`."""
     size = rows_at_once(logits.shape[1], logits.device)
     for start in range(0, len(members), size):

@@ -175,7 +175,7 @@ class TreeSampler(Sampler):
         places = {node: place for place, node in enumerate(paths)}
         while members:
             chosen = [places[node] for node in members]
-            draws.draw(logits if chosen == list(range(len(logits))) else logits[chosen], list(members.values()))
+            draws.pick_tokens(logits if chosen == list(range(len(logits))) else logits[chosen], list(members.values()))
             forks: dict[tuple[int, int], list[Reply]] = defaultdict(list)
             for node, replies in members.items():
                 for reply in replies:

@@ -12,8 +12,7 @@ from torch import Tensor
 from rlvr_lightning.engine.tree.attention import Rule, has_cpu_kernel, mask_of, partial_attention, whole_attention
 from rlvr_lightning.engine.tree.subtree import Subtree
 
-# queries in a block
-SMALLEST_ON_CPU = 128
+SMALLEST_ON_CPU = 128  # queries in a block
 LARGEST = 1024
 KEEP_MASK_UP_TO = 2048  # keys. A mask that is kept serves all layers.
 

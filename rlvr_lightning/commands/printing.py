@@ -1,0 +1,97 @@
+"""What the commands print of each workflow's result."""
+
+from functools import singledispatch
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlvr_lightning.errors import printable
+from rlvr_lightning.rollout.collect import Collected
+from rlvr_lightning.runs.folder import MODEL
+from rlvr_lightning.runs.scores import score_rows
+from rlvr_lightning.workflows.checking import Checked
+from rlvr_lightning.workflows.exporting import Exported
+from rlvr_lightning.workflows.fitting import Fitted
+from rlvr_lightning.workflows.initializing import NewModel
+from rlvr_lightning.workflows.pipelines import METRICS, Finished, StageStarted
+from rlvr_lightning.workflows.validating import Validated
+
+
+def print_scores(columns: dict[str, dict[str, float]]) -> None:
+    """A table with a column for each evaluation."""
+    table = Table(box=None, caption="In brackets: 95% intervals.", caption_justify="left", pad_edge=False)
+    for index, title in enumerate(["", *columns]):
+        table.add_column(Text(printable(title)), justify="right" if index else "left", overflow="fold")
+    for row in score_rows(list(columns.values())):
+        if row[0].count("/") < 2 + row[0].startswith("exact/"):  # finer splits are for metrics.json
+            table.add_row(*(Text(printable(text)) for text in row))
+    Console(width=None if Console().is_terminal else 200).print(table)
+
+
+@singledispatch
+def show(result: object) -> None:
+    """Print a result. Ranks other than zero have none."""
+    assert result is None
+
+
+@show.register
+def _fitted(result: Fitted) -> None:
+    if result.signal:
+        print(f"\nSaved step {result.step}. To resume:\n  {result.next_command}")
+        return
+    best = result.best_step
+    last = max(result.history)
+    steps = {"before": min(result.history), f"best (step {best})": best}
+    if last != best:
+        steps[f"last (step {last})"] = last
+    print()
+    print_scores({title: result.history[step] for title, step in steps.items()})
+    if best == 0 < last:
+        print(f"\nTraining did not raise the dev {result.objective}, so the best weights are the starting ones.")
+    print(f"\nThe best weights are in {result.folder / MODEL}. Next:\n  {result.next_command}")
+
+
+@show.register
+def _validated(result: Validated) -> None:
+    print_scores({result.title: result.metrics})
+    print(f"\nWrote predictions.jsonl and metrics.json in {result.folder}")
+
+
+@show.register
+def _checked(result: Checked) -> None:
+    print(result)
+
+
+@show.register
+def _collected(result: Collected) -> None:
+    print_scores({"episodes": result.metrics})
+    print(f"\nKept {result.kept} of {result.episodes} episodes. Wrote {result.rows} conversations to {result.output}")
+
+
+@show.register
+def _new_model(result: NewModel) -> None:
+    print(f"Wrote a model with {result.weights:,} weights and {result.tokens} tokens to {result.folder}")
+
+
+@show.register
+def _exported(result: Exported) -> None:
+    if result.folder:
+        print(f"Wrote {result.folder}")
+    if result.repo_id:
+        print(f"Pushed to {result.repo_id}")
+
+
+@show.register
+def _stage_started(stage: StageStarted) -> None:
+    print(f"\n[{stage.number}/{stage.total}] {stage.name}")
+    print(stage.command_line or f"Already finished, in {stage.folder}", flush=True)
+
+
+@show.register
+def _finished(result: Finished) -> None:
+    if result.metrics:
+        print()
+        print_scores(result.scores)
+    if result.model:
+        print(f"\nThe model is in {result.model}, and its scores are in {result.model.with_name(METRICS)}")

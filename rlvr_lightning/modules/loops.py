@@ -1,0 +1,53 @@
+"""All that reaches into Lightning's loops. These parts are private, so pyproject.toml bounds Lightning's version."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import Tensor
+
+
+def evaluate_every(trainer: Trainer, steps: int) -> None:
+    """Schedule validation by steps. A run is one endless epoch, so whatever waits for its end would never happen."""
+    trainer.val_check_interval = steps
+    trainer.check_val_every_n_epoch = None
+    trainer.limit_val_batches = 1.0
+    for callback in trainer.early_stopping_callbacks:
+        assert isinstance(callback, EarlyStopping)
+        callback._check_on_train_epoch_end = False
+
+
+def evaluate_now(trainer: Trainer) -> None:
+    """Run validation, with all its hooks, where Lightning has none: before the first step and after the last."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
+def evaluation_follows(trainer: Trainer) -> bool:
+    """Whether validation, or the run's end, comes right after this step."""
+    if trainer.should_stop or trainer.global_step == trainer.max_steps:
+        return True
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+
+
+def drop_evaluation(trainer: Trainer) -> None:
+    """Have callbacks and loggers pass over the validation under way, as they do over a sanity check."""
+    trainer.sanity_checking = True
+
+
+def forget_last_step(trainer: Trainer) -> None:
+    """Lightning logs a value again at every step until it is replaced, and some of ours come only now and then."""
+    trainer.fit_loop.epoch_loop._results.reset(metrics=False, fx="training_step")
+    trainer._logger_connector._logged_metrics.clear()
+
+
+def logged_in_step(trainer: Trainer) -> dict[str, Tensor]:
+    """All that the last step's hooks logged. `trainer.logged_metrics` would mix in the start of the next step."""
+    return trainer._logger_connector._logged_metrics
+
+
+def send_step_to_loggers(trainer: Trainer) -> None:
+    """Lightning does this only after `on_train_batch_end`, which is too late for a checkpoint that is saved there."""
+    trainer._logger_connector.on_batch_end()
+    trainer._logger_connector.update_train_step_metrics()
+    trainer.fit_loop.epoch_loop._results.reset(metrics=False)  # or they would be sent twice

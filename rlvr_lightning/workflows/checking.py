@@ -1,0 +1,198 @@
+"""Trying a run in seconds, before it takes hours."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
+from rlvr_lightning.environments import Environment, Episode, Message, Task
+from rlvr_lightning.errors import printable, require
+from rlvr_lightning.modules import PolicyGradient
+from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.modules.step import Group, episodes_of, equal_rewards
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.metrics import means
+from rlvr_lightning.seeds import derive, seeded
+from rlvr_lightning.workflows.loading import evaluation_limit, load_weights
+
+MEASURED = 500  # prompts of each split whose tokens are counted
+GENERATED = 32  # fewer of those that have to be made, since a generator can be slow
+SHOWN = 3
+SHOWN_CHARACTERS = 2000
+TRIALS = 4
+
+
+@dataclass
+class Checked:
+    """What `check` saw. `print` it for the whole report."""
+
+    problems: list[str] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)  # the episodes that were played
+    lines: list[str] = field(default_factory=list)  # prompts, replies and rewards, to read
+
+    def show(self, title: str, text: str) -> None:
+        """Add a text to the report, less its middle if it is long."""
+        if len(text) > SHOWN_CHARACTERS:
+            half = SHOWN_CHARACTERS // 2
+            text = f"{text[:half]}\n[{len(text) - 2 * half} more characters]\n{text[-half:]}"
+        self.lines.append(f"\n--- {title}\n{text}")
+
+    def __str__(self) -> str:
+        verdict = [f"problem: {problem}" for problem in self.problems] or ["No problems found."]
+        return printable("\n".join([*self.lines, "", *verdict]))
+
+
+def check(module: ModelModule, data: EnvironmentDataModule, tasks: int = 4) -> Checked:
+    """Try a run in seconds: see its prompts, play a few groups, and look for what would waste a long run.
+
+    Args:
+        module: The algorithm and its model.
+        data: The tasks and their environment.
+        tasks: Tasks to play a group of episodes on.
+    """
+    require(tasks >= 1, "--tasks must be at least 1.")
+    require(
+        isinstance(module, PolicyGradient) or isinstance(data, ConversationDataModule),
+        "SFT learns from conversations. Set --data ConversationDataModule.",
+    )
+    data.setup("fit")
+    load_weights(module)
+    report = Checked()
+    train = _training_tasks(data, tasks)
+    dev = data.dev_tasks[:MEASURED]
+    if isinstance(module, PolicyGradient):
+        _look_at_prompts(report, module, data.environment, {"training": train, "dev": dev})
+        _play(report, module, data, train[:tasks], module.group_size, module.temperature, module.max_new_tokens)
+        report.problems += _signal(report.groups, module.max_new_tokens)
+    else:
+        _look_at_conversations(report, module, train)
+        _look_at_prompts(report, module, data.environment, {"dev": dev})
+        _play(report, module, data, dev[:tasks], size=1, temperature=0.0, limit=evaluation_limit(module))
+    report.problems += _chance(data, report.groups)
+    return report
+
+
+def _look_at_prompts(
+    report: Checked, module: ModelModule, environment: Environment, splits: dict[str, list[Task]]
+) -> None:
+    first = next(iter(splits.values()))[0]
+    report.show(f"The prompt of {first['id']}, as the model sees it", module.chat.render(_prompt(environment, first)))
+    for split, tasks in splits.items():
+        lengths = [len(module.chat.context(_prompt(environment, task))) for task in tasks]
+        report.problems += _over_limit(f"{split} prompts", [length + 1 for length in lengths], module.episode_limit)
+        report.lines.append(f"{len(tasks)} {split} prompts have {min(lengths)} to {max(lengths)} tokens.")
+
+
+def _play(
+    report: Checked,
+    module: ModelModule,
+    data: EnvironmentDataModule,
+    tasks: list[Task],
+    size: int,
+    temperature: float,
+    limit: int,
+) -> None:
+    before = _frozen(tasks)
+    for place, task in enumerate(tasks):
+        report.groups.append([Episode(task, derive(data.seed, "check", place, sample)) for sample in range(size)])
+    with module.player(temperature, limit) as player:
+        loop.play(data.environment, player, episodes_of(report.groups))
+    _show_episodes(report, data.environment)
+    if _frozen(tasks) != before:
+        report.problems.append(
+            "The environment changes its task, which a group's episodes share. Leave the task as it is."
+        )
+
+
+def _training_tasks(data: EnvironmentDataModule, count: int) -> list[Task]:
+    if data.train_pool:
+        return seeded(data.seed, "check").sample(data.train_pool, min(max(count, MEASURED), len(data.train_pool)))
+    return data.first_train_tasks(max(count, GENERATED))
+
+
+def _prompt(environment: Environment, task: Task) -> list[Message]:
+    episode = Episode(task)
+    loop.begin(environment, episode)
+    return environment.view(episode.messages)
+
+
+def _look_at_conversations(report: Checked, module: ModelModule, tasks: list[Task]) -> None:
+    reply_limit = evaluation_limit(module)
+    traces = [module.chat.spans(task["messages"]) for task in tasks]
+    decode = module.chat.tokenizer.decode
+    report.show(f"The first context of {tasks[0]['id']}, which has no loss", decode(list(traces[0][0].context)))
+    report.show("The reply that is trained on", decode(list(traces[0][0].ids)))
+    lengths = [max(len(span.context) + len(span.ids) for span in trace) for trace in traces]
+    report.problems += _over_limit("conversations", lengths, module.episode_limit)
+    replies = [len(span.ids) for trace in traces for span in trace]
+    if over := sum(length > reply_limit for length in replies):
+        report.problems.append(
+            f"{over} of {len(replies)} written replies are longer than the {reply_limit} tokens at which evaluation "
+            f"cuts a reply off. Try --eval.max_new_tokens {max(replies)}."
+        )
+
+
+def _over_limit(name: str, needs: list[int], limit: int) -> Iterator[str]:
+    if over := sum(need > limit for need in needs):
+        yield (
+            f"{over} of {len(needs)} {name} are over the limit of {limit} tokens. Shorten them, or raise "
+            f"--model.max_episode_tokens above {max(needs)} if the model's context allows it."
+        )
+
+
+def _signal(groups: list[Group], limit: int) -> Iterator[str]:
+    episodes = episodes_of(groups)
+    if all(map(equal_rewards, groups)):
+        yield (
+            f"The rewards never differ within a group ({len(groups)} tried), so there is nothing to learn from. Give "
+            "partial credit or easier tasks, or raise --model.group_size or --model.temperature. --tasks tries more."
+        )
+    if (cut := sum(any(turn.cut_off for turn in e.turns) and not e.out_of_room for e in episodes)) > len(episodes) / 4:
+        yield (
+            f"{cut} of {len(episodes)} episodes have a reply that is cut off. Try --model.max_new_tokens {2 * limit} "
+            "(and a higher --model.max_episode_tokens, if it is set), or ask for shorter replies."
+        )
+    if full := sum(episode.out_of_room and episode.num_tokens > 0 for episode in episodes):
+        yield f"{full} of {len(episodes)} episodes are cut off between turns. Raise --model.max_episode_tokens."
+
+
+def _chance(data: EnvironmentDataModule, groups: list[Group]) -> Iterator[str]:
+    """Ask the environment the same things several times."""
+    environment = data.environment
+    tasks = [group[0].task for group in groups]
+    episodes = episodes_of(groups)
+    heard = [(e.task, e.replies[:n]) for e in episodes for n in range(1, min(len(e.turns) + 1, environment.max_turns))]
+    questions: dict[str, Callable[[], object]] = {
+        "make_task": partial(data.train_tasks, 0),
+        "start": lambda: [environment.start(task) for task in tasks],
+        "respond": lambda: [environment.respond(task, replies) for task, replies in heard],
+        "score": lambda: [score.reward for score in environment.score_all([replace(e) for e in episodes])],
+    }
+    for name, question in questions.items():
+        answers = set()
+        for trial in range(TRIALS):
+            environment.start(tasks[trial % len(tasks)])  # shows up state that `start` leaves behind
+            answers.add(_frozen(question()))
+        if len(answers) > 1:
+            fix = "Draw only from its rng." if name == "make_task" else "Keep no state, and put any seed in the task."
+            yield f"{type(environment).__name__}.{name} is not deterministic, so runs cannot be repeated. {fix}"
+
+
+def _frozen(value: object) -> str:
+    return json.dumps(value, default=str)
+
+
+def _show_episodes(report: Checked, environment: Environment) -> None:
+    episodes = episodes_of(report.groups)
+    ranked = sorted(episodes, key=lambda episode: -episode.score.reward)
+    for place in sorted({(len(ranked) - 1) * i // (SHOWN - 1) for i in range(SHOWN)}):  # best, middle and worst
+        episode = ranked[place]
+        messages = episode.messages[len(environment.start(episode.task)) - 1 :]
+        title = f"{episode.task['id']}: reward {episode.score.reward:.3g}" + (", cut off" if episode.cut_off else "")
+        report.show(title, "\n".join(f"[{message['role']}] {message['content']}" for message in messages))
+    report.lines.append("\nRewards:")
+    for group in report.groups:
+        rewards = " ".join(f"{episode.score.reward:.3g}" for episode in group)
+        report.lines.append(f"  {group[0].task['id']}: {rewards}")
+    report.lines.append("Means: " + ", ".join(f"{name} {value:.3g}" for name, value in means(episodes).items()))

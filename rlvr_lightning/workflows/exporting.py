@@ -1,0 +1,75 @@
+"""From a checkpoint to a folder or a Hub repo."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.files import replacing
+from rlvr_lightning.runs import export as exports
+from rlvr_lightning.runs import hub
+from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.space import write_space
+from rlvr_lightning.runs.stored import open_checkpoint, stored_config
+
+
+@dataclass(frozen=True)
+class Exported:
+    """Where an export went."""
+
+    folder: Path | None
+    repo_id: str | None
+
+
+def export(
+    ckpt_path: str | Path,
+    output: str | Path | None = None,
+    adapter: bool = False,
+    space: bool = False,
+    push: str | None = None,
+    public: bool = False,
+    model_name_or_path: str | None = None,
+    trust_checkpoint: bool = False,
+) -> Exported:
+    """Turn a checkpoint into a Hugging Face model, with its tokenizer, scores and card.
+
+    Args:
+        ckpt_path: A path, or hf://OWNER/REPO/last.ckpt.
+        output: A new or empty folder, or an earlier export to replace.
+        adapter: Write the LoRA adapter alone, not the merged model.
+        space: Write a folder that is ready to be a Hugging Face Space.
+        push: Push to this Hub repo, OWNER/NAME.
+        public: Let that repo be public.
+        model_name_or_path: Where a LoRA run's base model is now.
+        trust_checkpoint: Run the code that the checkpoint names.
+    """
+    require(output or push, "Give --output DIR, --push OWNER/NAME, or both.")
+    require(not (space and (adapter or push)), "--space goes with neither --adapter nor --push.")
+    kept = Path(output).resolve() if output else None
+    require(
+        kept is None or (kept != Path.cwd() and exports.is_replaceable(kept)),
+        f"{output} is in use, or holds files that no export wrote. Give a new folder as --output.",
+    )
+    _, checkpoint = open_checkpoint(str(ckpt_path))
+    exports.check_export(checkpoint, adapter, model_name_or_path, trust_checkpoint)
+    repo_id = hub.open_repo(push, not public, "--public") if push else None
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = kept or Path(scratch, "model")
+        if space:
+            record = checkpoint[KEY]  # a Space plays with the stored settings, which an exported model has no use for
+            record["config"] = stored_config(checkpoint, str(ckpt_path), "export", trust_checkpoint)
+            record["base"] = model_name_or_path or record["base"]
+            with replacing(folder) as draft:
+                write_space(checkpoint, draft, trust_checkpoint)
+                exports.write_manifest(draft)
+        else:
+            exports.export(checkpoint, folder, adapter, repo_id, model_name_or_path, trust_checkpoint)
+        if repo_id:
+            try:
+                hub.upload(folder, repo_id, f"Weights of step {checkpoint['global_step']}")
+            except Exception as error:
+                written = f"Wrote {output}. " if output else ""
+                raise UserError(
+                    f"{written}The push to {repo_id} failed: {hub.reason(error)}. Run the command again."
+                ) from error
+    return Exported(Path(output) if output else None, repo_id)

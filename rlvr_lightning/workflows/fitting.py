@@ -1,0 +1,85 @@
+"""A training run from its settings, in a folder of its own."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from rlvr_lightning.callbacks import Checkpoints, GreedyEval
+from rlvr_lightning.errors import log
+from rlvr_lightning.modules.model import ours
+from rlvr_lightning.runs.folder import BEST, LAST
+from rlvr_lightning.workflows.running import callback_of, running, write_config
+from rlvr_lightning.workflows.settings import Settings
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """How a run ended."""
+
+    folder: Path
+    step: int
+    signal: int  # that stopped it early, or 0
+    history: dict[int, dict[str, float]]  # dev metrics by step
+    best_step: int
+    objective: str
+    next_command: str  # to resume it if it was stopped, or else to score it
+
+
+class Announce(Callback):
+    """Says what is about to run, once the model and the checkpoint have been accepted."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings = settings
+        self.folder = folder
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        write_config(self.settings, self.folder)  # a resumed run's, with its changes
+        if self.settings.checkpoint:
+            print(f"Resuming after step {self.settings.checkpoint['global_step']}.")
+        devices = f"{trainer.world_size} x {pl_module.device.type}"
+        path = "token tree" if ours(pl_module).policy.on_tree else "plain path"
+        algorithm = type(pl_module).__name__
+        print(f"{algorithm} on {devices}, {trainer.precision}, {path}. Run folder: {self.folder}", flush=True)
+
+
+def fit(settings: Settings) -> Fitted | None:
+    """Train, or carry a run on. Only rank zero gets the result."""
+    module = settings.module
+    data = settings.data
+    data.setup("fit")
+    if settings.checkpoint and (state := settings.checkpoint.get(type(data).__qualname__)):
+        data.load_state_dict(state)  # a changed file is found before the model loads
+    with running(settings) as (trainer, folder):
+        vars(trainer)["callbacks"].insert(0, Announce(settings, folder))
+        resume = _command("fit", folder / LAST, settings)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path)
+        except SystemExit as stop:  # Lightning's answer to a Ctrl-C that we did not catch
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                raise
+            if (folder / LAST).exists():
+                log.info(f"\nStopped without saving. To resume from the last checkpoint:\n  {resume}")
+            raise KeyboardInterrupt from None
+    if not trainer.is_global_zero:
+        return None
+    scores = callback_of(trainer, GreedyEval)
+    signal = callback_of(trainer, Checkpoints).signal
+    to_score = _command("test" if data.test_file else "validate", folder / BEST, settings)
+    return Fitted(
+        folder=folder,
+        step=trainer.global_step,
+        signal=signal,
+        history=scores.history,
+        best_step=scores.best_step or 0,
+        objective=scores.objective,
+        next_command=resume if signal else to_score,
+    )
+
+
+def _command(name: str, checkpoint: Path, settings: Settings) -> str:
+    trust = ["--trust_checkpoint"] if settings.needs_trust else []
+    return shlex.join(["rlvr-lightning", name, "--ckpt_path", str(checkpoint), *trust])

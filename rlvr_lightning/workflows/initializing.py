@@ -1,0 +1,126 @@
+"""A tiny untrained model, made to measure for an environment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
+from rlvr_lightning.errors import require
+from rlvr_lightning.files import replacing
+from rlvr_lightning.rollout.vocabulary import MIN_SIZE, texts_of, train_tokenizer
+
+TASKS = 200  # that the tokenizer learns from
+MAX_WEIGHTS = 500_000_000
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [rlvr-lightning]
+---
+
+# An untrained model
+
+Random weights and a small tokenizer, written by `rlvr-lightning init-model`.
+"""
+FILES = {
+    "README.md",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+
+
+@dataclass
+class Size:
+    """The shape of the model.
+
+    Args:
+        layers: Transformer layers.
+        width: The hidden size. Feed-forward layers are twice as wide in a Llama, and three times in a GPT-2.
+        heads: Attention heads.
+        vocabulary: The most tokens. An environment with few words gets fewer.
+        context: The most tokens in an episode.
+        architecture: gpt2 learns a vector for each position, which suits a prompt with a fixed layout.
+    """
+
+    layers: int = 3
+    width: int = 96
+    heads: int = 4
+    vocabulary: int = 1024
+    context: int = 2048
+    architecture: Literal["llama", "gpt2"] = "llama"
+
+    def __post_init__(self) -> None:
+        require(min(self.layers, self.width, self.heads, self.context) >= 1, "Every --size must be at least 1.")
+        require(self.width % (2 * self.heads) == 0, "--size.width must be a multiple of twice --size.heads.")
+        require(self.vocabulary >= MIN_SIZE, f"--size.vocabulary must be at least {MIN_SIZE}, to hold every byte.")
+        vectors = self.vocabulary + (self.context if self.architecture == "gpt2" else 0)
+        require(
+            self.width * (10 * self.width * self.layers + vectors) <= MAX_WEIGHTS,
+            f"That is over {MAX_WEIGHTS:,} weights. Lower --size.width or --size.layers.",
+        )
+
+    def config(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+        common: dict[str, Any] = {
+            "vocab_size": len(tokenizer),
+            "hidden_size": self.width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.context,
+            "initializer_range": (3 * self.width) ** -0.5,
+            "tie_word_embeddings": True,
+            "bos_token_id": None,
+            "eos_token_id": tokenizer.eos_token_id,
+        }
+        if self.architecture == "gpt2":
+            return GPT2Config(n_inner=3 * self.width, activation_function="gelu", **common)
+        return LlamaConfig(intermediate_size=2 * self.width, **common)
+
+
+@dataclass(frozen=True)
+class NewModel:
+    """An untrained model on disk."""
+
+    folder: Path
+    weights: int
+    tokens: int
+
+
+def init_model(data: EnvironmentDataModule, output: str | Path, size: Size) -> NewModel:
+    """Write random weights, and a tokenizer that is learned from the training tasks' own text."""
+    folder = Path(output).resolve()
+    require(
+        not folder.exists() or (folder != Path.cwd() and _replaceable(folder)),
+        f"{output} is in use, or holds what init-model did not write. Choose another --output.",
+    )
+    tokenizer = train_tokenizer(_texts(data), size.vocabulary)
+    torch.manual_seed(data.seed)
+    model = AutoModelForCausalLM.from_config(size.config(tokenizer))
+    with replacing(folder) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(CARD, encoding="utf-8")
+    return NewModel(folder, model.num_parameters(), len(tokenizer))
+
+
+def _texts(data: EnvironmentDataModule) -> list[str]:
+    """From training tasks alone."""
+    tasks = data.first_train_tasks(TASKS)
+    if isinstance(data, ConversationDataModule):
+        return [message["content"] for task in tasks for message in task["messages"]]
+    return texts_of(data.environment, tasks)
+
+
+def _replaceable(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    names = {path.name for path in folder.iterdir()}
+    return not names or (
+        "README.md" in names and names <= FILES and (folder / "README.md").read_bytes() == CARD.encode()
+    )

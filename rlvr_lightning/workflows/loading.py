@@ -1,0 +1,90 @@
+"""A module and its data, from a config or a checkpoint, for work that needs no Trainer."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlvr_lightning.datamodules import EnvironmentDataModule
+from rlvr_lightning.engine.loading import native_bf16
+from rlvr_lightning.errors import log
+from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.workflows.settings import Settings
+
+
+def load(
+    config: str | Path | Mapping[str, Any] | None = None,
+    ckpt_path: str | Path | None = None,
+    trust_checkpoint: bool = False,
+) -> tuple[ModelModule, EnvironmentDataModule]:
+    """The module and the data that the command line would build. The model itself loads on first use.
+
+    Args:
+        config: A file, a shipped config's name, or the settings themselves. They beat the checkpoint's.
+        ckpt_path: A checkpoint, whose weights and settings are taken.
+        trust_checkpoint: Run the code that the checkpoint names.
+    """
+    settings = Settings("load", [] if config is None else [config], ckpt_path, trust_checkpoint)
+    find_dev_set(settings)
+    return settings.module, settings.data
+
+
+def find_dev_set(settings: Settings) -> None:
+    """Where the files of the checkpoint's run are not on this machine, its own copy of the dev set serves."""
+    data = settings.data
+    checkpoint = settings.checkpoint
+    if not checkpoint or settings.command == "test":
+        return
+    stored = checkpoint[KEY]["config"]["data"].get("init_args", {})
+    files = {key: getattr(data, key) for key in ("train_file", "dev_file", "test_file")}
+    gone = [key for key, path in files.items() if path and path == stored.get(key) and not Path(path).exists()]
+    state = checkpoint.get(type(data).__qualname__)
+    if gone and state and files["dev_file"] == stored.get("dev_file"):
+        log.info(f"{files[gone[0]]} is not here, so the dev set is the checkpoint's own copy.")
+        data.recall_dev_tasks(state)
+    elif "test_file" in gone:
+        data.test_file = None
+
+
+def load_weights(module: ModelModule) -> None:
+    """Load the model on the best device, with the weights of the module's checkpoint. A loaded one stays as it is."""
+    if hasattr(module, "policy"):
+        return
+    accelerator = _trainer_setting(module, "accelerator")
+    module.to("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
+    with _in_precision(module):  # for the probe
+        module.configure_model()
+    if module.record:
+        module.load_state_dict(module.record["state_dict"])
+
+
+@contextmanager
+def playing(module: ModelModule, temperature: float, max_new_tokens: int | None = None) -> Iterator[ModelPlayer]:
+    """The module as a player, in the precision of its run."""
+    load_weights(module)
+    with _in_precision(module), module.player(temperature, max_new_tokens) as player:
+        yield player
+
+
+def evaluation_limit(module: ModelModule) -> int:
+    """The limit on a reply at which the module's run was scored."""
+    return ((module.config or {}).get("eval") or {}).get("max_new_tokens") or module.max_new_tokens
+
+
+def _trainer_setting(module: ModelModule, name: str) -> str | None:
+    return ((module.config or {}).get("trainer") or {}).get(name)
+
+
+def _in_precision(module: ModelModule) -> torch.autocast:
+    device = module.device.type
+    if module._trainer:
+        narrow = module.trainer.precision == "bf16-mixed"
+    elif precision := _trainer_setting(module, "precision"):
+        narrow = precision == "bf16-mixed"
+    else:  # the command line's default, or else the Trainer's
+        narrow = module.config is not None and native_bf16(device)
+    return torch.autocast(device, torch.bfloat16, enabled=narrow)

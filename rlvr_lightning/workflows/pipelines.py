@@ -1,0 +1,209 @@
+"""Running a file's stages in order, and carrying on where an earlier attempt left off."""
+
+import hashlib
+import json
+import shlex
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.files import link, replacing, write_json
+from rlvr_lightning.runs.folder import BEST, MODEL, evaluation_folder
+from rlvr_lightning.workflows.collecting import PACE
+from rlvr_lightning.workflows.jobs import OUTPUTS, Job
+from rlvr_lightning.workflows.overrides import Override, from_values
+from rlvr_lightning.workflows.stages import Stage, read_stages, referred, resolve
+
+STAGES = "stages"
+DONE = "done.json"
+METRICS = "metrics.json"
+# Settings that change how a stage runs and not what it makes. A stage goes on from where it was when they change.
+NEUTRAL = (
+    *(f"endpoint.{name}" for name in PACE),
+    *(f"model.{name}" for name in ("micro_batch_tokens", "sample_batch_size", "activation_checkpointing")),
+    *(f"model.{name}" for name in ("cache_gib", "compile_decoding")),
+    *(f"trainer.{name}" for name in ("accelerator", "devices", "strategy", "num_nodes", "enable_progress_bar")),
+    "checkpoints.",
+    "log.",
+    "loggers",
+    "hub.",
+)
+REFILTERS = ("count", "filters")  # a collection keeps its folder, so that its journal spares it playing again
+
+
+@dataclass
+class Done:
+    """A finished stage."""
+
+    settings: str  # a digest of them, and of the files that they name
+    output: str  # within the stage's folder
+    contents: str  # a digest of the output
+
+
+@dataclass(frozen=True)
+class StageStarted:
+    """A stage's turn has come."""
+
+    name: str
+    number: int  # from 1
+    total: int
+    folder: Path
+    command_line: str | None  # that would run it alone. None if it has finished before.
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What a pipeline made."""
+
+    outputs: dict[str, Path]  # by stage
+    scores: dict[str, dict[str, float]]  # of the stages that have any
+    model: Path | None  # of the last fit
+    metrics: dict[str, float] | None  # that model's latest scores
+
+
+class StageStopped(RuntimeError):
+    """A signal stopped a stage, or the stage's own process failed and has said why."""
+
+    def __init__(self, name: str, exit_code: int) -> None:
+        super().__init__(f"Stage {name} ended with code {exit_code}.")
+        self.exit_code = exit_code
+
+
+def pipeline(
+    config: str | Path,
+    output: str | Path,
+    overrides: Mapping[str, object] | Sequence[Override] = (),
+    listener: Callable[[object], None] = lambda event: None,
+) -> Finished:
+    """Run a file's stages. All are checked before the first runs, and those that have finished before are skipped.
+
+    Args:
+        config: A file of stages: a path, or a shipped config's name.
+        output: A new folder, or that of an earlier attempt.
+        overrides: `{"trainer.max_steps": 5}` goes to every stage that has that setting, and
+            `{"sft.trainer.max_steps": 5}` to the stage named sft.
+        listener: Hears a `StageStarted` for each stage, and then the stage's result.
+    """
+    root = Path(output).absolute()
+    require(
+        not root.exists() or (root / STAGES).is_dir() or (root.is_dir() and not any(root.iterdir())),
+        f"{output} holds something that no pipeline wrote. Choose another --output.",
+    )
+    stages = read_stages(str(config), from_values(overrides) if isinstance(overrides, Mapping) else overrides)
+    (root / STAGES).mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(root / STAGES / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"Another pipeline is writing {output}. Wait for it, or choose another.") from None
+    with lock:
+        attempt = Attempt(root, stages, listener)
+        for stage in stages.values():
+            try:
+                attempt.run(stage)
+            except BaseException:
+                log.info(f"Stage {stage.name} did not finish. Finished work is kept: run the pipeline again to go on.")
+                raise
+        return attempt.conclude()
+
+
+class Attempt:
+    """Each stage works in a folder named after its settings and inputs, so that no change destroys finished work."""
+
+    def __init__(self, root: Path, stages: dict[str, Stage], listener: Callable[[object], None]) -> None:
+        self.root = root
+        self.stages = stages
+        self.listener = listener
+        self.outputs: dict[str, Path] = {}
+        self.contents: dict[str, str] = {}  # a digest of each output
+
+    def run(self, stage: Stage) -> None:
+        """Run a stage, unless it has finished before with the same settings and inputs."""
+        settings = {key: self._meaning(key, v) for key, v in stage.chosen.items() if not key.startswith(NEUTRAL)}
+        settings["command"] = stage.command
+        lasting = {key: value for key, value in settings.items() if key not in REFILTERS}
+        folder = self.root / STAGES / f"{stage.name}-{_digest(lasting)[:10]}"
+        done = _read_done(folder)
+        if done and done.settings == _digest(settings):
+            self._announce(stage, folder, None)
+        else:
+            (folder / DONE).unlink(missing_ok=True)
+            job = Job(stage, resolve(stage.config, self._path), folder)
+            self._announce(stage, folder, shlex.join(["rlvr-lightning", *job.arguments]))
+            if exit_code := job.run(self.listener):
+                raise StageStopped(stage.name, exit_code)
+            output = _output(stage, folder)
+            done = Done(_digest(settings), output.relative_to(folder).as_posix(), _contents(output))
+            write_json(folder / DONE, asdict(done))
+        self.outputs[stage.name] = folder / done.output
+        self.contents[stage.name] = done.contents
+
+    def _announce(self, stage: Stage, folder: Path, command_line: str | None) -> None:
+        self.listener(StageStarted(stage.name, len(self.outputs) + 1, len(self.stages), folder, command_line))
+
+    def _meaning(self, key: str, value: Any) -> Any:
+        """An input counts by what it holds, and not by where it is."""
+        if name := referred(value):
+            return self.contents[name]
+        is_path = key.endswith(("_file", "_path", "adapter")) and isinstance(value, str) and Path(value).exists()
+        return _contents(Path(value)) if is_path else value
+
+    def _path(self, name: str, key: str) -> str:
+        return str(self.outputs[name].with_name(BEST) if key == "ckpt_path" else self.outputs[name])
+
+    def conclude(self) -> Finished:
+        """The last fit gives the model. Its scores are those of the last stage that scored it."""
+        scores: dict[str, dict[str, float]] = {}
+        final = None
+        metrics = None
+        for name, stage in self.stages.items():
+            output = self.outputs[name]
+            if stage.command in ("fit", "validate", "test"):
+                start = evaluation_folder(output.parent, 0) / METRICS
+                if not scores and start.is_file() and "before" not in self.stages:
+                    scores["before"] = json.loads(start.read_text())
+                scores[name] = json.loads(output.with_name(METRICS).read_text())
+                if stage.command == "fit":
+                    final = name
+                    metrics = scores[name]
+                elif final is None or (final in stage.inputs.values() and stage.config["player"] == "model"):
+                    metrics = scores[name]
+        write_json(self.root / "stages.json", {name: self._summary(name, scores) for name in self.stages})
+        if final:
+            with replacing(self.root / MODEL) as draft:
+                shutil.copytree(self.outputs[final], draft, copy_function=lambda a, b: link(Path(a), Path(b)))
+        if metrics:
+            write_json(self.root / METRICS, metrics)
+        return Finished(self.outputs, scores, self.root / MODEL if final else None, metrics)
+
+    def _summary(self, name: str, scores: dict[str, Any]) -> dict[str, Any]:
+        return {"output": self.outputs[name].relative_to(self.root).as_posix(), "metrics": scores.get(name)}
+
+
+def _output(stage: Stage, folder: Path) -> Path:
+    if stage.command not in OUTPUTS:  # evaluations are numbered
+        return max(folder.glob(f"*/{METRICS}"), key=lambda path: (len(str(path)), path))
+    return folder / OUTPUTS[stage.command] / (MODEL if stage.command == "fit" else "")
+
+
+def _read_done(folder: Path) -> Done | None:
+    try:
+        done = Done(**json.loads((folder / DONE).read_text()))
+        return done if (folder / done.output).exists() else None
+    except (OSError, TypeError, ValueError):
+        return None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _contents(path: Path) -> str:
+    if path.is_dir():
+        return _digest({file.name: _contents(file) for file in path.iterdir() if file.is_file()})
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

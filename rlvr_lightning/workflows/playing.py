@@ -1,0 +1,40 @@
+"""The page on which a model is tried."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rlvr_lightning.environments import Task
+from rlvr_lightning.errors import import_extra, require
+from rlvr_lightning.workflows.loading import evaluation_limit, find_dev_set, load_weights
+from rlvr_lightning.workflows.settings import Settings
+
+if TYPE_CHECKING:
+    from gradio import Blocks
+
+
+def load_page(settings: Settings, tasks: list[Task] | None = None) -> "Blocks":
+    """The page for the settings' environment, with the model loaded. `tasks` stand in for the dev set."""
+    config = settings.config
+    require(0 <= config.temperature < math.inf, "--temperature must be 0 or more.")
+    require(
+        config.get("data") is not None,
+        "Name the task too: give --ckpt_path, a run's config.yaml as --config, or a class as in "
+        "--data TicTacToeDataModule.",
+    )
+    import_extra("gradio", "play")
+    from rlvr_lightning.pages.host import Host
+    from rlvr_lightning.pages.serving import OWN_PAGES, build
+
+    data = settings.data
+    if tasks:
+        data.dev_tasks = tasks
+    draws_tasks = not isinstance(data.environment, tuple(OWN_PAGES))
+    if draws_tasks:
+        find_dev_set(settings)
+        data.setup("play")
+    settings.build("eval")  # which checks its limit
+    module = settings.module
+    load_weights(module)
+    player = partial(module.player, config.temperature, evaluation_limit(module))
+    return build(Host(data.environment, player, data.dev_tasks if draws_tasks else ()))

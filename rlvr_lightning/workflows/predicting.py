@@ -1,0 +1,128 @@
+"""A model's replies to new prompts."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rlvr_lightning.datamodules import EnvironmentDataModule
+from rlvr_lightning.datamodules.reading import read_rows, read_text
+from rlvr_lightning.datamodules.reading.text import Row
+from rlvr_lightning.environments import Environment, Episode, Message, Task
+from rlvr_lightning.environments.cells import find_column, free_id
+from rlvr_lightning.environments.prompt import PROMPT_COLUMNS, Prompts, opening_messages, read_prompt
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.files import write_jsonl
+from rlvr_lightning.meters import meter
+from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.seeds import derive
+from rlvr_lightning.workflows.loading import evaluation_limit, playing
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One prompt's reply. As a row of a file, `score` can read it."""
+
+    id: str
+    messages: list[Message]  # the whole conversation
+    completion: str  # the last reply
+    num_tokens: int
+    cut_off: bool
+
+
+def predict(
+    module: ModelModule,
+    prompts: str | Path | Sequence[str | list[Message]],
+    data: EnvironmentDataModule | None = None,
+    output: str | Path | None = None,
+    temperature: float = 0.0,
+    max_new_tokens: int | None = None,
+) -> list[Prediction]:
+    """Reply to each prompt, in order. Nothing is scored, so no answers are needed.
+
+    Args:
+        module: The model.
+        prompts: Texts or lists of messages. Or a file: rows with a prompt column, or `.txt` with a prompt a line.
+        data: Gives the system prompt that the model was trained with. Rows may then be its tasks, such as puzzles.
+        output: A `.jsonl` file to write.
+        temperature: 0 is greedy, as in evaluation.
+        max_new_tokens: The limit on a reply. By default, that of the run's evaluations.
+    """
+    require(0 <= temperature < math.inf, "--temperature must be 0 or more.")
+    require(max_new_tokens is None or max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")
+    if output is not None:
+        _check_output(Path(output), prompts)
+    stem = Path(prompts).stem if isinstance(prompts, str | Path) else "prompt"
+    environment, tasks = _read_tasks(list(_rows(prompts)), stem, data)
+    episodes = [Episode(task, derive(data.seed if data else 0, "predict", task["id"])) for task in tasks]
+    limit = max_new_tokens or evaluation_limit(module)
+    with playing(module, temperature, limit) as player, meter("prompt", len(episodes)) as shown:
+        for start in range(0, len(episodes), module.sample_batch_size):
+            chunk = episodes[start : start + module.sample_batch_size]
+            loop.unroll(environment, player, chunk)
+            shown.update(len(chunk))
+    if unanswered := sum(not episode.num_tokens for episode in episodes):
+        problem = f"{unanswered} of {len(episodes)} prompts leave no room for a reply"
+        require(unanswered < len(episodes), f"{problem}. Shorten them, or raise --model.max_episode_tokens.")
+        log.warning(f"{problem}, and get an empty one. See --model.max_episode_tokens.")
+    predictions = [
+        Prediction(episode.task["id"], episode.messages, episode.replies[-1], episode.num_tokens, episode.cut_off)
+        for episode in episodes
+    ]
+    if output is not None:
+        write_jsonl(output, map(asdict, predictions))
+    return predictions
+
+
+class _Questions(Environment):
+    """Prompts that get one reply each."""
+
+    def __init__(self, system_prompt: str | None, columns: Sequence[str]) -> None:
+        self.system_prompt = system_prompt
+        self.columns = columns
+
+    def parse_task(self, row: Row) -> Task:
+        return {"prompt": read_prompt(row, self.columns)}
+
+    def start(self, task: Task) -> list[Message]:
+        return opening_messages(task["prompt"], self.system_prompt)
+
+
+def _check_output(output: Path, prompts: object) -> None:
+    require(output.suffix.lower() == ".jsonl" and not output.is_dir(), "--output must name a .jsonl file.")
+    is_input = isinstance(prompts, str | Path) and output.resolve() == Path(prompts).resolve()
+    require(not is_input, f"{output} holds the prompts. Choose another --output.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _rows(prompts: str | Path | Iterable[str | list[Message]]) -> Iterator[tuple[str, Row]]:
+    if not isinstance(prompts, str | Path):
+        return ((f"Prompt {number}", {"prompt": prompt}) for number, prompt in enumerate(prompts, 1))
+    if Path(prompts).suffix.lower() != ".txt":
+        return read_rows(prompts)
+    lines = enumerate(read_text(prompts).split("\n"), 1)
+    return ((f"{prompts}, line {number}", {"prompt": line.strip()}) for number, line in lines if line.strip())
+
+
+def _read_tasks(
+    rows: list[tuple[str, Row]], stem: str, data: EnvironmentDataModule | None
+) -> tuple[Environment, list[Task]]:
+    """Rows with a prompt are asked as they are. Others must be tasks of the data's environment."""
+    require(rows, "There are no prompts. Give at least one.")
+    own = data.environment if data else None
+    columns = (*own.prompt_columns, "prompt") if isinstance(own, Prompts) else PROMPT_COLUMNS
+    environment: Environment = _Questions(getattr(own, "system_prompt", None), (*columns, "messages"))
+    if own and not isinstance(own, Prompts) and find_column(rows[0][1], *columns, "messages") is None:
+        environment = own
+    tasks: dict[str, Task] = {}
+    for where, row in rows:
+        name = free_id(row, stem, tasks)
+        try:
+            tasks[name] = {**environment.parse_task(row), "id": name}
+            environment.start(tasks[name])
+        except KeyError as error:
+            raise UserError(f"{where}: the row has no `prompt`, and no {error}. Add one of them.") from error
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{where}: {error}") from error
+    return environment, list(tasks.values())

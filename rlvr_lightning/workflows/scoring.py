@@ -1,0 +1,91 @@
+"""Scoring replies that are already written, with no model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from rlvr_lightning.datamodules import EnvironmentDataModule
+from rlvr_lightning.datamodules.reading import read_rows
+from rlvr_lightning.environments import Episode, Turn
+from rlvr_lightning.environments.cells import row_id
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.metrics import summarize
+from rlvr_lightning.workflows.predicting import Prediction
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The metrics of some predictions. `missing` counts the tasks that had none."""
+
+    split: str
+    metrics: dict[str, float]
+
+
+def score(
+    data: EnvironmentDataModule,
+    predictions: str | Path | Sequence[Prediction | Mapping[str, Any]],
+    split: Literal["dev", "test"] | None = None,
+) -> Scored:
+    """Score replies that are already written. A task with no prediction counts as wrong.
+
+    Args:
+        data: The tasks and their environment.
+        predictions: What `predict` returned, or rows of `id`, `completion` (or `messages`) and `num_tokens`, or a file.
+        split: The tasks to score on. By default dev, or test if the first id is found only there.
+    """
+    rows = _rows(predictions)
+    data.setup("validate")
+    split = split or _split_with(data, row_id(rows[0][1]))
+    data.setup(split)
+    episodes = {task["id"]: Episode(task) for task in (data.test_tasks if split == "test" else data.dev_tasks)}
+    for where, row in rows:
+        require("id" in row, f"{where}: the row has no id. Add that of its task.")
+        name = row_id(row)
+        require(
+            name in episodes,
+            f"{where}: no {split} task has the id {name!r}. Set --data.{split}_file to the file that was answered, "
+            "and --data.dev_size null.",
+        )
+        require(not episodes[name].turns, f"{where}: the id {name!r} is repeated. Keep one prediction for each task.")
+        episodes[name].turns = _turns(where, row, data.environment.max_turns > 1)
+    missing = [episode for episode in episodes.values() if not episode.turns]
+    if missing:
+        example = missing[0].task["id"]
+        log.warning(f"{len(missing)} of {len(episodes)} tasks have no prediction and count as wrong, like {example}.")
+    for episode in episodes.values():
+        episode.turns = episode.turns or [Turn([], "")]
+        loop.begin(data.environment, episode)
+    loop.score(data.environment, list(episodes.values()))
+    return Scored(split, summarize(list(episodes.values())) | {"missing": len(missing)})
+
+
+def _rows(predictions: str | Path | Sequence[Prediction | Mapping[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    if isinstance(predictions, str | Path):
+        return list(read_rows(predictions))
+    require(predictions, "There are no predictions. Give at least one.")
+    rows = [asdict(each) if isinstance(each, Prediction) else dict(each) for each in predictions]
+    return [(f"Prediction {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _split_with(data: EnvironmentDataModule, task_id: str) -> Literal["dev", "test"]:
+    if any(task["id"] == task_id for task in data.dev_tasks):
+        return "dev"
+    return "test" if any(task["id"] == task_id for task in data.test_tasks) else "dev"
+
+
+def _turns(where: str, row: dict[str, Any], several: bool) -> list[Turn]:
+    try:
+        if (several or "completion" not in row) and "messages" in row:
+            replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
+            replies = replies if several else replies[-1:]
+        else:
+            replies = [row["completion"] or ""]
+        count = float(row.get("num_tokens") or 0)
+        if not replies or not all(isinstance(reply, str) for reply in replies) or count < 0 or not count.is_integer():
+            raise ValueError
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{where}: a prediction needs text in `completion`; `num_tokens` is a whole number.") from error
+    turns = [Turn([], reply) for reply in replies[:-1]]
+    return [*turns, Turn([], replies[-1], int(count), cut_off=row.get("cut_off") in (True, "true", "True", "TRUE"))]

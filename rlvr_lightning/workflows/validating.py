@@ -1,0 +1,60 @@
+"""Scoring a model or another player on the dev or the test set, from its settings."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rlvr_lightning.callbacks import GreedyEval
+from rlvr_lightning.meters import meter
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.evaluation import evaluate
+from rlvr_lightning.runs.folder import new_folder
+from rlvr_lightning.workflows.loading import find_dev_set
+from rlvr_lightning.workflows.players import other_player, player_name
+from rlvr_lightning.workflows.running import callback_of, running, write_config
+from rlvr_lightning.workflows.settings import Settings
+
+
+@dataclass(frozen=True)
+class Validated:
+    """An evaluation, and the folder with its predictions."""
+
+    title: str  # the split, or the player if that is not the model
+    metrics: dict[str, float]
+    folder: Path
+
+
+def validate(settings: Settings) -> Validated | None:
+    """Run `validate` or `test`, whichever the settings are for. Only rank zero gets the result."""
+    if player_name(settings) != "model":
+        return _without_trainer(settings)
+    module = settings.module
+    find_dev_set(settings)
+    settings.data.setup(settings.command)
+    testing = settings.command == "test"
+    with running(settings) as (trainer, folder):
+        run = trainer.test if testing else trainer.validate
+        run(module, datamodule=settings.data, ckpt_path=settings.ckpt_path, verbose=False)
+    if not trainer.is_global_zero:
+        return None
+    return Validated("test" if testing else "dev", callback_of(trainer, GreedyEval).latest, folder)
+
+
+def _without_trainer(settings: Settings) -> Validated:
+    """For the solver, the random player and an endpoint."""
+    player = other_player(settings)
+    data = settings.data
+    find_dev_set(settings)
+    data.setup(settings.command)
+    tasks = data.test_tasks if settings.command == "test" else data.dev_tasks
+    folder = new_folder(settings.config.trainer.default_root_dir, settings.command)
+    try:
+        with meter("episode", len(tasks)) as shown:
+            play = partial(loop.play, data.environment, player)
+            result = evaluate(data.environment, play, tasks, lambda done, total: shown.update(len(done) - shown.n))
+    except BaseException:
+        folder.rmdir()
+        raise
+    write_config(settings, folder)
+    result.write(folder)
+    return Validated(player_name(settings), result.metrics, folder)
