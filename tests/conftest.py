@@ -6,6 +6,23 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+# Whole files whose tests start processes, or train many models.
+SLOW_FILES = ["engine", "fast_paths", "models", "notebook", "play", "probe", "ranks", "resume", "sampler", "trust"]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Their imports alone take seconds."""
+    return config.option.markexpr == "not slow" and collection_path.stem.removeprefix("test_") in SLOW_FILES or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        needs_much = any(item.get_closest_marker(name) for name in ("real_model", "browser", "gpu"))
+        if needs_much or "cli" in item.fixturenames or item.path.stem.removeprefix("test_") in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.get_closest_marker("real_model"))  # the longest first, so that none ends alone
+
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):

@@ -32,7 +32,6 @@ from rlvr_lightning.modules.step import OptimizerStep
 from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
 
 MAX_SKIPPED = 5
-LIGHTNING_LOG_INTERVAL = 50  # its default, which suits steps of milliseconds
 LIGHTNING_MAX_EPOCHS = 1000  # its value for "unset"
 
 AnyBatch = TypeVar("AnyBatch")
@@ -148,7 +147,8 @@ class Learner(FirstReleaseNames, ModelModule):
     def timed(self, phase: str) -> Iterator[None]:
         """Show a part of the step to Lightning's profiler, and log its seconds as `train/time/{phase}`."""
         start = time.perf_counter()
-        with self.trainer.profiler.profile(f"[{type(self).__name__}].{phase}"), self._memory_advice(phase):
+        profiler = self.trainer.profiler  # type: ignore[attr-defined]
+        with profiler.profile(f"[{type(self).__name__}].{phase}"), self._memory_advice(phase):
             yield
             if self.device.type == "cuda":
                 torch.cuda.synchronize()
@@ -275,8 +275,8 @@ class Learner(FirstReleaseNames, ModelModule):
         )
         # A bad name or argument fails now, before the model loads.
         build_optimizer(self.optimizer_name, self._optimizer_settings, [torch.zeros(2, 2, requires_grad=True)])
-        if trainer.log_every_n_steps == LIGHTNING_LOG_INTERVAL:
-            trainer.log_every_n_steps = 1
+        # Lightning's default of 50 suits steps of milliseconds.
+        trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
 
     @property
     def _optimizer_settings(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -346,9 +346,7 @@ class ModelModule(LightningModule):
 
 def ours(module: LightningModule) -> ModelModule:
     """The module that a callback is given, as one of ours."""
-    if not isinstance(module, ModelModule):
-        raise UserError(f"This callback needs one of rlvr_lightning.modules, not a {type(module).__name__}.")
-    return module
+    return cast(ModelModule, module)
 
 
 def _sampler_class(name: str) -> type[Sampler] | None:

@@ -36,7 +36,7 @@ def known_classes() -> dict[str, type]:
     """By each import path that a config may use."""
     homes = {f"rlvr_lightning.{home}": resolve_name(f"rlvr_lightning.{home}").__all__ for home in OURS}
     homes |= {f"lightning.pytorch.{home}": names for home, names in LIGHTNING.items()}
-    known = {}
+    known: dict[str, type] = {}
     for home, names in homes.items():
         for name in names:
             if isinstance(kind := getattr(resolve_name(home), name), type):

@@ -7,7 +7,6 @@ from pathlib import Path
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks import Checkpoints, GreedyEval
-from rlvr_lightning.errors import log
 from rlvr_lightning.modules.model import ours
 from rlvr_lightning.runs.folder import BEST, LAST
 from rlvr_lightning.workflows.running import callback_of, running, write_config
@@ -61,8 +60,8 @@ def fit(settings: Settings) -> Fitted | None:
         except SystemExit as stop:  # Lightning's answer to a Ctrl-C that we did not catch
             if not isinstance(stop.__context__, KeyboardInterrupt):
                 raise
-            if (folder / LAST).exists():
-                log.info(f"\nStopped without saving. To resume from the last checkpoint:\n  {resume}")
+            if trainer.is_global_zero and (folder / LAST).exists():
+                print(f"\nStopped without saving. To resume from the last checkpoint:\n  {resume}")
             raise KeyboardInterrupt from None
     if not trainer.is_global_zero:
         return None

@@ -107,6 +107,7 @@ def test_verl_parquet_and_compute_score(tmp_path):
         (lambda: re.match("(a+)+b", "a" * 60), "did not finish in 1 s"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_names_the_function_and_the_task_even_off_the_main_thread(fault, message):
     def faulty(completions, **kwargs):
         return [value for text in completions for value in (fault() if text == "1" else [0])]

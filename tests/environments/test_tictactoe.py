@@ -97,6 +97,7 @@ def test_minimax_wins_soon_and_loses_late():
 
 
 @pytest.mark.parametrize("history", [True, False])
+@pytest.mark.slow
 def test_exact_values_of_the_best_play_that_never_loses(history):
     metrics, lost = examine(Reader(lambda board: move(trapper(board)[0])), history=history)
     assert metrics["exact/random/model_opens/win"] == pytest.approx(0.9948, abs=5e-5)
@@ -212,6 +213,7 @@ def test_dev_set_is_the_published_protocol():
     assert all(e.score.metrics.get("optimal/draw", True) and not e.score.metrics["loss"] for e in episodes)
 
 
+@pytest.mark.slow
 def test_sampled_games_of_two_random_players():
     environment = TicTacToe(opener="model", epsilon_min=1)
     tasks = environment.make_tasks(random.Random(0), 4000, "train")

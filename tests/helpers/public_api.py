@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 LIST = Path(__file__).parents[1] / "fixtures" / "public_api.json"
-PACKAGES = ["", ".callbacks", ".datamodules", ".environments", ".modules", ".workflows"]
+PACKAGES = ["", ".callbacks", ".datamodules", ".engine.samplers", ".environments", ".modules", ".workflows"]
 
 
 def _ours(kind):

@@ -9,9 +9,13 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 from tiny import Letters
 
 from rlvr_lightning.runs.checkpoints import read_checkpoint
+
+# Event files of one second are ordered by this counter, as text: 10 would come before 9.
+event_file_writer._global_uid._value = 10_000
 
 
 def recipe(model, kind="GRPO", environment=None, data=None, **arguments):

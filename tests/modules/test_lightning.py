@@ -78,7 +78,9 @@ def stock_callbacks(model, folder, strategy="auto"):
     assert isinstance(trainer.lr_scheduler_configs[0].scheduler, torch.optim.lr_scheduler.LRScheduler)
 
 
-@pytest.mark.parametrize("strategy", ["auto", "ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "strategy", ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "fsdp"))]
+)
 def test_stock_callbacks(model_folder, tmp_path, strategy):
     if strategy == "auto":
         stock_callbacks(model_folder(), tmp_path)

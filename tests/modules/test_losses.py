@@ -146,6 +146,7 @@ def formula(name, folder, episodes, beta=0.0, entropy_bonus=0.0):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow
 def test_the_gradient_is_the_formulas_on_any_cut_and_path(ours, folder, name):
     expected = formula(name, folder, batch(2))
     whole, apart = ours(name, 2), ours(name, 2, micro_batch_tokens=1)
@@ -158,6 +159,7 @@ def test_the_gradient_is_the_formulas_on_any_cut_and_path(ours, folder, name):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow
 def test_kl_and_entropy_go_through_the_algorithms_divisor(ours, folder, name):
     terms = {"beta": 0.5, "entropy_bonus": 0.3}
     run = ours(name, 2, micro_batch_tokens=40, **terms)
@@ -212,6 +214,7 @@ def test_the_entropy_bonus_raises_entropy_even_where_rewards_are_equal(folder):
 
 
 @pytest.mark.parametrize("changes", [{}, {"token_tree": False}, {"lora_rank": 2}])
+@pytest.mark.slow
 def test_dropout_leaves_the_ratio_at_1_and_the_kl_at_0(model_folder, changes):
     module = GRPO(model_folder("gpt2"), max_new_tokens=4, beta=0.1, epsilon=1e-5, learning_rate=0, **changes)
     module.configure_model()
@@ -333,6 +336,7 @@ def trl_step(folder, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_is_trls(ours, trl_step, name, changes, options):
     theirs, run = trl_step("GRPO", **options), ours(name, **changes)
     assert tiny.relative_gap(run.gradients[0], theirs.gradient()) < 1e-4
@@ -341,6 +345,7 @@ def test_the_gradient_is_trls(ours, trl_step, name, changes, options):
     assert run.metrics["clip_share"] > 0
 
 
+@pytest.mark.slow
 def test_rloo_is_trls_without_its_ratio(ours, trl_step):
     theirs, run = trl_step("RLOO", beta=0.0), ours("RLOO")
     assert tiny.relative_gap(run.gradients[0], theirs.gradient()) < 1e-4

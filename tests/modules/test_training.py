@@ -90,6 +90,7 @@ def test_inner_updates_count_as_one_step_and_clip(fit, grpo):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.slow
 def test_bf16_mixed_reaches_every_tensor_and_sees_new_weights(fit, grpo, lora_rank):
     module = grpo("lfm2", beta=0.1, updates_per_step=2, learning_rate=1e-2, lora_rank=lora_rank)
     watch = fit(module, precision="bf16-mixed")
@@ -165,6 +166,7 @@ def test_prompts_over_the_limit_are_counted_and_all_of_them_is_an_error(fit, grp
         ([(1, 0.3), (0, 0.0), (0, 0.3), (0, 0.0)], 0),
     ],
 )
+@pytest.mark.slow
 def test_best_is_by_accuracy_then_reward_then_the_later_step(fit, grpo, tmp_path, scores, best):
     module = grpo()
 

@@ -65,6 +65,7 @@ def test_a_reply_that_stays_empty_is_the_reply():
     assert len(server.requests) == 3
 
 
+@pytest.mark.slow
 def test_time_outs():
     over = threading.Event()
 

@@ -204,11 +204,8 @@ def test_the_published_recipe_shortened(cli, model_folder, quantization):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("quantization", [None, "nf4"])
-def test_the_published_recipe_shortened_on_a_real_model(cli, quantization):
-    if quantization:
-        pytest.importorskip("bitsandbytes")
+def test_the_published_recipe_shortened_on_a_real_model(cli):
     base = "HuggingFaceTB/SmolLM2-135M-Instruct"
     # With no room for a third turn, a game is two or three passes through the model.
     limits = "--cispo1.model.max_episode_tokens", 80, "--cispo2.model.max_episode_tokens", 80
-    assert all(card.base_model == base for card in run_shortened(cli, base, quantization, *limits))
+    assert all(card.base_model == base for card in run_shortened(cli, base, None, *limits))

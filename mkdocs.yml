@@ -1,0 +1,47 @@
+site_name: rlvr-lightning
+strict: true
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            heading_level: 2
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+nav:
+  - Start: index.md
+  - Tutorial: tutorial.md
+  - How-to:
+      - Train and evaluate: training.md
+      - Use your prompts and rewards: rewards.md
+      - Write an environment: environments.md
+      - Work in Python: python.md
+      - Chain SFT and RL: pipelines.md
+      - Come from TRL: from-trl.md
+      - Stop and resume: resuming.md
+      - Use several devices: scaling.md
+      - Report on a run: report.md
+      - Play with a model: play.md
+      - Share a model: sharing.md
+  - Reference:
+      - Algorithms: algorithms.md
+      - Data files: data.md
+      - Logs and metrics: logging.md
+      - Models, samplers and GPUs: engine.md
+      - Countdown: countdown.md
+      - Tic-Tac-Toe: tictactoe.md
+      - Results: results.md
+      - Performance: performance.md
+      - Architecture: architecture.md
+      - API: api.md
