@@ -9,7 +9,16 @@ import warnings
 from collections.abc import Sequence
 
 from rlvr_lightning import __version__, usage
-from rlvr_lightning.errors import OUT_OF_MEMORY, UserError, is_out_of_memory, log, printable
+from rlvr_lightning.errors import (
+    OUT_OF_MEMORY,
+    UserError,
+    described,
+    is_out_of_memory,
+    is_raised_in_user_code,
+    log,
+    place_in_user_code,
+    printable,
+)
 
 HELP = ("-h", "--help")
 
@@ -34,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.main(arguments) or 0
     except KeyboardInterrupt:
         return 130
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if (message := _explain(error)) is None or os.environ.get("RLVR_DEBUG"):
             raise
         print(f"error: {printable(message)}", file=sys.stderr)
@@ -45,16 +54,25 @@ def _explain(error: BaseException) -> str | None:
     """What to tell the user, if the error is theirs to fix."""
     if isinstance(error, UserError):
         return str(error)
+    if isinstance(error, SystemExit):  # ours and the parser's are meant
+        is_theirs = is_raised_in_user_code(error)
+        return f"Your code stopped the command before it had finished: {described(error)}." if is_theirs else None
     if is_out_of_memory(error):
         advice = (note for note in getattr(error, "__notes__", ()) if note.startswith(OUT_OF_MEMORY))
         return next(advice, f"{OUT_OF_MEMORY}. Set --model.lora_rank 8, or choose a smaller model.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return "The disk is full. Free some space, then run the command again (fit: with --ckpt_path)."
-    if isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError):
+    if isinstance(error, OSError) and error.filename and not place_in_user_code(error):
         return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
     if type(error).__name__ == "MisconfigurationException":
         return str(error)
-    return _explain(error.__cause__) if error.__cause__ else None
+    if error.__cause__ and (message := _explain(error.__cause__)):
+        return message
+    return (
+        f"Your code raised {described(error)}. RLVR_DEBUG=1 shows the traceback."
+        if is_raised_in_user_code(error)
+        else None
+    )
 
 
 class _Notices(logging.Handler):
@@ -76,4 +94,5 @@ def _quiet() -> None:
         for name in "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY":
             os.environ.setdefault(name, "error")
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        logging.getLogger("datasets.load").setLevel(logging.WARNING)  # it tells when it falls back on an old copy
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)

@@ -2,16 +2,25 @@
 
 import importlib
 import logging
+import os
+import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 log = logging.getLogger("rlvr_lightning")
 OUT_OF_MEMORY = "Out of memory"
+_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 
 
 class UserError(ValueError):
     """Names a cause and its fix. Commands print it without a traceback and exit with code 2."""
+
+
+class RunStopped(UserError):
+    """The run cannot go on, yet its weights are sound. It is raised on all ranks, and a checkpoint is saved."""
 
 
 def require(condition: object, message: str) -> None:
@@ -46,6 +55,37 @@ def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def _is_users(file: str) -> bool:
+    not_theirs = (_PACKAGE, "<frozen", "<string>", *map(sysconfig.get_path, ("stdlib", "purelib")))
+    return not file.startswith(not_theirs) and "-packages" not in file
+
+
+def place_in_user_code(error: BaseException | None) -> str | None:
+    """`file.py:12`: the innermost line that is neither ours nor a library's, of an error or else of its cause."""
+    if error is None:
+        return None
+    if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
+        return f"{error.filename}:{error.lineno}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if _is_users(frame.filename):
+            return f"{frame.filename}:{frame.lineno}"
+    return place_in_user_code(error.__cause__ or error.__context__)
+
+
+def is_raised_in_user_code(error: BaseException) -> bool:
+    """Or in a library that it called. Not if it only passed through, as through a subclass's `super()` call."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    innermost = next((file for file in reversed(files) if file.startswith(_PACKAGE) or _is_users(file)), _PACKAGE)
+    return isinstance(error, SyntaxError) or not innermost.startswith(_PACKAGE)
+
+
+def described(error: BaseException) -> str:
+    """An error that a user's code raised, with its file and line."""
+    what = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"{type(error).__name__}: {brief(error)}"
+    place = place_in_user_code(error)
+    return f"{what} ({place})" if place else what
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,7 @@
 """How far some work has got: a bar on a terminal, and a line now and then anywhere else."""
 
+import os
+import select
 import sys
 
 from tqdm import tqdm
@@ -36,3 +38,15 @@ def meter(name: str, total: int | None, done: int = 0) -> tqdm:
         leave=False,
         file=sys.stdout,
     )
+
+
+def silence_lost_terminal() -> None:
+    """Printing to a terminal or a pipe that has closed would raise, before the run has saved."""
+    if not hasattr(select, "poll"):
+        return
+    outputs = select.poll()
+    for descriptor in 1, 2:
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    for descriptor, events in outputs.poll(0):
+        if events & (select.POLLHUP | select.POLLERR):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -45,6 +45,7 @@ The algorithm:
   --model.max_new_tokens N         The limit on one reply.
   --model.temperature T
   --model.beta WEIGHT              Of the KL term against the starting model.
+  --model.chat_template_kwargs MAP Such as '{{"enable_thinking": false}}'.
 
 If memory runs out:
   --model.lora_rank N              Train an adapter, and not all weights.
@@ -58,6 +59,8 @@ The tasks:
   --data.dev_file FILE             Chooses best.ckpt. By default, a part of the training tasks.
   --data.test_file FILE            Kept out of training, for the test command.
   --data.rewards LIST              For PromptDataModule: '[exact_match]', or '[file.py:function]'.
+  --data.tools LIST                Functions that the model may call: '[tools.py:add]'.
+  --data.time_limit SECONDS        For one call of an environment, a tool or a reward.
   --data.tasks_per_step N
   --data.dev_size N
 

@@ -156,6 +156,8 @@ class HubPush(Callback):
             command = ["rlvr-lightning", "export", "--ckpt_path", str(source), "--push", str(self.repo_id)]
             command += ["--adapter"] * self.adapter + ["--public"] * (not self.private)
             advice = "The next push will make up for it." if background else f"To push by hand: {shlex.join(command)}"
+            if hub.is_refusal(error):
+                advice = f"{hub.AFTER_REFUSAL} Then: {shlex.join(command)}"
             log.warning(f"The push to {self.repo_id} failed: {hub.reason(error)}. {advice}")
         finally:
             shutil.rmtree(stage, ignore_errors=True)
@@ -167,7 +169,7 @@ class HubPush(Callback):
             try:
                 return hub.upload(folder, str(self.repo_id), message)
             except Exception as error:
-                if wait is None:
+                if wait is None or hub.is_refusal(error):
                     raise
                 log.warning(f"Cannot reach {self.repo_id}: {hub.reason(error)}. Trying again in {wait:g} s.")
                 self._cancelled.wait(wait)

@@ -59,9 +59,9 @@ class Progress(ProgressBar):
             return
         if self._episodes is None:
             self._episodes = meter("evaluation", total)
-        if done:
-            rewards = [episode.score.reward for episode in done]
-            self._episodes.unit = _text({"reward": fmean(rewards), "accuracy": fmean(map(solved, done))})
+        if scored := [episode for episode in done if not episode.error]:
+            rewards = [episode.score.reward for episode in scored]
+            self._episodes.unit = _text({"reward": fmean(rewards), "accuracy": fmean(map(solved, scored))})
             self._episodes.update(len(done) - self._episodes.n)
 
     def on_evaluated(self, step: int, metrics: dict[str, float], objective: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.environments import Task
+from rlvr_lightning.environments.cells import AnyCase
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.modules import PolicyGradient
 from rlvr_lightning.modules.model import ours
@@ -63,4 +64,4 @@ class Revisit(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.waiting.clear()
-        self.waiting.extend(json.loads(state_dict["waiting"]))
+        self.waiting.extend(map(AnyCase, json.loads(state_dict["waiting"])))

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from rlvr_lightning.environments import Task
+from rlvr_lightning.environments.messages import transcript
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import json_line
 from rlvr_lightning.modules import loops
@@ -115,7 +116,7 @@ def _rewind(path: Path, step: int) -> None:
 
 
 def _show(trainer: Trainer, rows: list[dict[str, Any]]) -> None:
-    texts = ["\n".join(f"[{message['role']}] {message['content']}" for message in row["messages"]) for row in rows]
+    texts = [transcript(row["messages"], row.get("turn_rewards", ())) for row in rows]
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
             # Indented, so that Markdown shows a reply as it is.

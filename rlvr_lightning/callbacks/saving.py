@@ -12,8 +12,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from rlvr_lightning.environments import Task
-from rlvr_lightning.errors import log, require
+from rlvr_lightning.errors import RunStopped, log, require
 from rlvr_lightning.files import copy_file, link
+from rlvr_lightning.meters import silence_lost_terminal
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.model import ours
 from rlvr_lightning.modules.strategy import from_all_ranks
@@ -22,13 +23,13 @@ from rlvr_lightning.runs.export import export
 from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, is_rank_zero, run_folder, step_of
 
 # SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 class Checkpoints(Checkpoint):
     """Saves `last.ckpt` at each evaluation and at the end, `best.ckpt` when GreedyEval says so, and then `model/`.
 
-    Ctrl-C, SIGTERM or SIGUSR1 ends the run after this step, with a checkpoint. A second Ctrl-C ends it at once.
+    Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP ends the run after this step, with a checkpoint. A second Ctrl-C ends it at once.
     `ModelCheckpoint` works beside it, but cannot replace it: that never saves step 0, and cannot break a tie by reward.
 
     Args:
@@ -85,12 +86,14 @@ class Checkpoints(Checkpoint):
         """Take the signals over, from on_train_start. Lightning puts the earlier handlers back when it is done."""
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
-                signal.signal(number, self._on_signal)
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = number
+        silence_lost_terminal()
         if is_rank_zero():
             with suppress(OSError):  # the terminal may be gone. Not print, which is not re-entrant.
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
@@ -100,6 +103,7 @@ class Checkpoints(Checkpoint):
         if trainer.global_step != trainer.max_steps:  # after the last step, the run may as well finish
             self.signal = max(from_all_ranks(self._received))
         if self.signal:
+            silence_lost_terminal()  # a pipe's reader may have outlived the signal by a moment
             trainer.should_stop = True
             self._due = True
         return bool(self.signal)
@@ -125,6 +129,13 @@ class Checkpoints(Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due |= self.saved_step != trainer.global_step
         self._save(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, RunStopped) and trainer.state.fn == "fit" and trainer.optimizers:
+            loops.forget_unfinished_work(trainer)
+            self._due = True
+            self._save(trainer)
+            exception.args = (f"{exception}\nStep {trainer.global_step} is saved in {run_folder(trainer) / LAST}.",)
 
     def _save(self, trainer: Trainer) -> None:
         if not self._due:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import random
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +14,18 @@ from lightning.pytorch import LightningDataModule
 
 from rlvr_lightning.datamodules.loaders import OneBatch, Steps
 from rlvr_lightning.datamodules.reading import read_rows
-from rlvr_lightning.environments import Environment, Episode, Task
-from rlvr_lightning.environments.cells import row_id
+from rlvr_lightning.environments import Environment, Episode, Mix, Task
+from rlvr_lightning.environments.cells import AnyCase, row_id
+from rlvr_lightning.environments.mix import PART
+from rlvr_lightning.environments.user_code import cause_of
 from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.rollout.lanes import call_within
+from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.seeds import seeded
 
 GENERATED_SIZE = 200
 MAX_DRAWS = 200
+READING = 2  # goes up when a file's rows come to be read otherwise, since that changes their fingerprints
 
 
 class EnvironmentDataModule(LightningDataModule):
@@ -34,6 +40,10 @@ class EnvironmentDataModule(LightningDataModule):
         dev_size: A cap on the dev set, taken as a seeded sample. A generated set has 200 tasks by default.
         seed: Of the training tasks, their order and the sampling. By default that of `seed_everything`, or 0.
         dev_seed: Of the dev set. It stands apart so that runs with other seeds are scored on the same tasks.
+        concurrency: The most episodes under way at once on one device. By default 256 worlds, or all stateless ones.
+        time_limit: Seconds for one call of the environment's or a world's methods. Null sets no limit.
+        max_failed_share: An episode whose environment fails is left out. Past this share of the last 10 steps, or of
+            an evaluation, the run saves and stops. At 0, the first failure ends it.
     """
 
     def __init__(
@@ -46,6 +56,9 @@ class EnvironmentDataModule(LightningDataModule):
         dev_size: int | None = None,
         seed: int | None = None,
         dev_seed: int = 0,
+        concurrency: int | None = None,
+        time_limit: float | None = 600.0,
+        max_failed_share: float = 0.2,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="environment", logger=False)
@@ -59,6 +72,7 @@ class EnvironmentDataModule(LightningDataModule):
         self.test_file = test_file
         self.dev_size = dev_size
         self.dev_seed = dev_seed
+        self.limits = Limits(concurrency, time_limit, max_failed_share)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._order: tuple[int, list[int]] = (-1, [])
 
@@ -82,7 +96,7 @@ class EnvironmentDataModule(LightningDataModule):
                 raise UserError(f"{where}: {error}") from error
             name = row_id(row) or f"{Path(path).stem}-{len(tasks):05d}"
             require(name not in tasks, f"{where}: the id {name!r} is used twice. Give each row its own.")
-            tasks[name] = {**task, "id": name}
+            tasks[name] = AnyCase(task, id=name)
         return list(tasks.values())
 
     def load_train(self) -> list[Task] | None:
@@ -132,6 +146,8 @@ class EnvironmentDataModule(LightningDataModule):
         count = self.tasks_per_step
         if pool is None:
             return self._generate(f"train-{step}.{draw}", count, self._held_out, self.seed)
+        if isinstance(self.environment, Mix) and self.environment.is_weighted and PART in pool[0]:
+            return self.environment.draw_from(pool, seeded(self.seed, step, draw), count)
         if draw:
             return seeded(self.seed, step, draw).sample(pool, min(count, len(pool)))
         places = (divmod(place, len(pool)) for place in range(step * count, (step + 1) * count))
@@ -160,8 +176,8 @@ class EnvironmentDataModule(LightningDataModule):
         test = self._identities(self.test_tasks)
         both = test | self._identities(self._whole_dev)
         if self._given_train is None:
-            trial = self.environment.make_tasks(seeded("trial"), 100, "train")
-            if sum(self.identity(task) in both for task in trial) > 90:
+            trial = self._make_tasks(seeded("trial"), 100, "train")
+            if sum(self.identity(task) in both for task in trial) > 0.9 * len(trial):
                 log.warning("The dev set holds nearly all of this environment's tasks, so training will use them too.")
                 return test
         return both
@@ -192,7 +208,7 @@ class EnvironmentDataModule(LightningDataModule):
         seen: set[Hashable] = set()
         for attempt in range(MAX_DRAWS):
             # A refused task is drawn again for the same place, which keeps a stratified set stratified.
-            tasks = self.environment.make_tasks(rng, count, split)
+            tasks = self._make_tasks(rng, count, split)
             for place, task in enumerate(tasks):
                 key = self.identity(task)
                 repeated = key is not None and key in seen and attempt < 5  # a small environment has to repeat
@@ -202,6 +218,12 @@ class EnvironmentDataModule(LightningDataModule):
             if len(found) == len(tasks):
                 return [found[place] for place in sorted(found)]
         raise UserError(f"Cannot draw {split} tasks that the other splits lack. Give them in a file of their own.")
+
+    def _make_tasks(self, rng: random.Random, count: int, split: str) -> list[Task]:
+        try:
+            return call_within(self.limits.time_limit, self.environment.make_tasks, rng, count, split)
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{type(self.environment).__name__}.make_task failed: {cause_of(error)}.") from error
 
     # Lightning's hooks.
 
@@ -236,20 +258,28 @@ class EnvironmentDataModule(LightningDataModule):
         return {name: _fingerprint(tasks or []) for name, tasks in splits.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprints": self._fingerprints, "dev_tasks": json.dumps(self.dev_tasks, default=str)}
+        dev_tasks = json.dumps(self.dev_tasks, default=str)
+        return {"fingerprints": self._fingerprints, "dev_tasks": dev_tasks, "reading": READING}
 
     def recall_dev_tasks(self, state_dict: dict[str, Any]) -> None:
         """Use a checkpoint's copy of the dev set, where the files that it came from are not to be had."""
-        self.dev_tasks = json.loads(state_dict["dev_tasks"])
+        self.dev_tasks = list(map(AnyCase, json.loads(state_dict["dev_tasks"])))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
             for name, known in state_dict["fingerprints"].items():
+                if self._fingerprints[name] == known:
+                    continue
                 require(
-                    self._fingerprints[name] == known,
+                    state_dict.get("reading", 1) < READING and self.reads_more_than_before(),
                     f"The {name} tasks differ from those that this checkpoint was trained with. Restore the {name} "
                     "file and its settings, or start a new run with --model.model_name_or_path RUN/model.",
                 )
+                log.warning(f"The {name} file has changed, or more of it is read than when this run began. It goes on.")
+
+    def reads_more_than_before(self) -> bool:
+        """Whether the rows hold something that the first release dropped or misread, and that is now understood."""
+        return False
 
 
 def _require_turns(environment: Environment) -> None:

@@ -1,29 +1,23 @@
 """Written conversations, for SFT."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
-from rlvr_lightning.environments import Environment, Message, Task
+from rlvr_lightning.datamodules.layouts import SYSTEM, conversation_of
+from rlvr_lightning.datamodules.reading import read_rows
+from rlvr_lightning.environments import Environment, Episode, Message, Score, Task, Turn
+from rlvr_lightning.environments.base import as_score
 from rlvr_lightning.errors import require
-
-ROLES = ("system", "user", "assistant")
 
 
 class Imitation(Environment):
     """A conversation is a task: write its last reply, word for word."""
 
     def parse_task(self, row: dict[str, Any]) -> Task:
-        messages = json.loads(row["messages"]) if isinstance(row["messages"], str) else row["messages"]
-        require(isinstance(messages, list), "`messages` must be a list of {role, content} objects.")
-        messages = [_message(message) for message in messages]
-        while messages and messages[-1]["role"] != "assistant":
-            messages.pop()
-        require(messages, "the conversation has no reply. Add an assistant message, or remove the row.")
-        require(messages[0]["role"] != "assistant", "the conversation opens with a reply. Put a user message first.")
-        return {"messages": messages}
+        return {"messages": conversation_of(row)}
 
     def identity(self, task: Task) -> Hashable:
         return json.dumps(self.start(task))
@@ -31,23 +25,22 @@ class Imitation(Environment):
     def start(self, task: Task) -> list[Message]:
         return task["messages"][:-1]
 
-    def score(self, task: Task, replies: list[str]) -> float:
-        return float(replies[-1].strip() == task["messages"][-1]["content"].strip())
+    def score(self, task: Task, replies: list[str]) -> Score:
+        return self.score_all([Episode(task, turns=[Turn([], replies[-1])])])[0]
+
+    def score_all(self, episodes: Sequence[Episode]) -> list[Score]:
+        return [as_score(_is_same(each.turns[-1].reply, each.task["messages"][-1])) for each in episodes]
 
 
-def _message(message: Any) -> Message:
-    require(isinstance(message, dict), "each message must be a {role, content} object.")
-    role = str(message["role"]).strip().lower()
-    content = message["content"]
-    require(role in ROLES, f"unknown role {message['role']!r}. Use {', '.join(ROLES)}.")
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        content = "".join(part["text"] for part in content)
-    require(isinstance(content, str), f"a {role} message's content is not text. Give it as a string.")
-    return {"role": role, "content": content}
+def _is_same(reply: Message, written: Message) -> bool:
+    """Reasoning counts only where it was written as a part of the content."""
+    content = reply["content"] if "</think>" in written["content"] else reply["content"].rpartition("</think>")[2]
+    calls, written_calls = ([call["function"] for call in each.get("tool_calls", ())] for each in (reply, written))
+    return content.strip() == written["content"].strip() and calls == written_calls
 
 
 class ConversationDataModule(EnvironmentDataModule):
-    """Trains on the `messages` rows of `train_file`, `tasks_per_step` at a time.
+    """Trains on the conversations of `train_file`, `tasks_per_step` at a time.
 
     Args:
         environment: Where the model is evaluated; `dev_file` and `test_file` then hold its tasks. Without one they hold
@@ -65,6 +58,9 @@ class ConversationDataModule(EnvironmentDataModule):
         dev_size: int | None = None,
         seed: int | None = None,
         dev_seed: int = 0,
+        concurrency: int | None = None,
+        time_limit: float | None = 600.0,
+        max_failed_share: float = 0.2,
     ) -> None:
         environment = environment or Imitation()
         super().__init__(**inherited(EnvironmentDataModule, locals()))
@@ -73,11 +69,25 @@ class ConversationDataModule(EnvironmentDataModule):
         require(self.train_file, "SFT needs conversations. Set --data.train_file.")
         return self._parse(str(self.train_file), Imitation())
 
+    def reads_more_than_before(self) -> bool:
+        files = (
+            [self.train_file, self.dev_file, self.test_file]
+            if isinstance(self.environment, Imitation)
+            else [self.train_file]
+        )
+        rows = (row for file in files if file for _, row in read_rows(file))
+        return any(
+            any(name in row for name in (*SYSTEM, "tools")) or any(len(each) > 2 for each in conversation_of(row))
+            for row in rows
+        )
+
     def identity(self, task: Task) -> Hashable:
         if isinstance(self.environment, Imitation):
             return self.environment.identity(task)
         # A conversation and an environment's task are the same problem if they ask the same question.
-        if "messages" not in task and self.environment.identity(task) is None:
-            return None
+        if "messages" not in task:
+            has_no_start = type(self.environment.part_for(task)).start is Environment.start  # its worlds have one
+            if has_no_start or self.environment.identity(task) is None:
+                return None
         messages = task.get("messages") or self.environment.start(task)
         return next((message["content"] for message in messages if message["role"] == "user"), None)

@@ -32,6 +32,9 @@ class CountdownDataModule(EnvironmentDataModule):
         dev_size: int | None = None,
         seed: int | None = None,
         dev_seed: int = 0,
+        concurrency: int | None = None,
+        time_limit: float | None = 600.0,
+        max_failed_share: float = 0.2,
     ) -> None:
         rules = Countdown(reward, system_prompt, tier_shares, teacher_thinks)
         super().__init__(rules, **inherited(EnvironmentDataModule, locals()))

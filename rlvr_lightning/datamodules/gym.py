@@ -25,6 +25,9 @@ class ReasoningGymDataModule(EnvironmentDataModule):
         dev_size: int | None = None,
         seed: int | None = None,
         dev_seed: int = 0,
+        concurrency: int | None = None,
+        time_limit: float | None = 600.0,
+        max_failed_share: float = 0.2,
     ) -> None:
         gym = ReasoningGym(tasks, system_prompt)
         super().__init__(gym, **inherited(EnvironmentDataModule, locals()))

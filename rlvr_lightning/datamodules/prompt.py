@@ -1,7 +1,9 @@
 """Your own prompts and reward functions."""
 
 import json
+import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +12,14 @@ from typing import TYPE_CHECKING, Any
 from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
+from rlvr_lightning.datamodules.reading.rows import without_padding
 from rlvr_lightning.environments import Task
-from rlvr_lightning.environments.cells import free_id
-from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts
-from rlvr_lightning.errors import UserError, brief, import_extra, require
+from rlvr_lightning.environments.adapters.trl import FactoryPrompts
+from rlvr_lightning.environments.cells import AnyCase, free_id
+from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts, ToolPrompts
+from rlvr_lightning.environments.rewards.calling import Progress
+from rlvr_lightning.environments.user_code import Named
+from rlvr_lightning.errors import UserError, import_extra, require
 
 if TYPE_CHECKING:
     RewardEntry = Any
@@ -33,17 +39,20 @@ class PromptDataModule(EnvironmentDataModule):
         system_prompt: Put before every prompt that has no system message of its own.
         prompt_column: Where the prompts are. By default `prompt`, `question` or `problem`.
         conversational: Give the rewards lists of messages even where the prompts are plain text.
-        time_limit: Seconds for one reward function on one batch, which runs in a child process. With null there is
-            no limit and no child.
+        time_limit: Seconds for one turn's tool calls, and for one reward function on one batch, which runs in a child
+            process. With null there is no limit and no child.
         dataset: Instead of `train_file`, a Hugging Face dataset's id or folder or, in Python, the object.
         dataset_config: The dataset's configuration, where it has several.
         train_split: The dataset's split to train on.
         dev_split: The dataset's split that picks `best.ckpt`. Without it or `dev_file`, one is split off.
+        tools: Functions that the model may call: `file.py:function`, an import path, `run_python` or a callable.
+        max_turns: With tools, the most replies of an episode. By default 8.
+        environment_factory: As in TRL: a class with `reset(**row)`, whose other public methods are tools.
     """
 
     def __init__(
         self,
-        rewards: list[RewardEntry],
+        rewards: list[RewardEntry] | None = None,
         true_score: str | None = None,
         system_prompt: str | None = None,
         prompt_column: str | None = None,
@@ -53,6 +62,9 @@ class PromptDataModule(EnvironmentDataModule):
         dataset_config: str | None = None,
         train_split: str = "train",
         dev_split: str | None = None,
+        tools: list[Named] | None = None,
+        max_turns: int | None = None,
+        environment_factory: Named | dict[str, Named] | None = None,
         *,  # those of EnvironmentDataModule
         tasks_per_step: int = 8,
         train_file: str | None = None,
@@ -61,14 +73,24 @@ class PromptDataModule(EnvironmentDataModule):
         dev_size: int | None = None,
         seed: int | None = None,
         dev_seed: int = 0,
+        concurrency: int | None = None,
+        max_failed_share: float = 0.2,
     ) -> None:
         require(dataset is None or not train_file, "Set --data.dataset or --data.train_file, not both.")
         require(not dev_split or dataset is not None, "--data.dev_split needs --data.dataset.")
         require(not (dev_split and dev_file), "Set --data.dev_split or --data.dev_file, not both.")
-        prompts = Prompts(rewards, true_score, system_prompt, prompt_column, conversational, time_limit)
+        require(not max_turns or tools or environment_factory, "--data.max_turns needs --data.tools.")
+        settings: dict[str, Any] = inherited(Prompts, locals()) | {"rewards": rewards or []}
+        prompts: Prompts
+        if environment_factory:
+            prompts = FactoryPrompts(environment_factory, tools=tools or [], max_turns=max_turns, **settings)
+        else:
+            prompts = ToolPrompts(tools, max_turns, **settings) if tools else Prompts(**settings)
         source = dataset
         # Lightning takes the hyper-parameters from these variables, and a checkpoint may hold only plain data.
         rewards = _plain(rewards)
+        tools = _plain(tools)
+        environment_factory = _plain(environment_factory)
         train_file = _plain(train_file)
         dev_file = _plain(dev_file)
         test_file = _plain(test_file)
@@ -97,15 +119,34 @@ class PromptDataModule(EnvironmentDataModule):
             return self.read_tasks(self.dev_file)
         if self.dev_split:
             return self._split(self.dev_split)
+        if self._generates and not self._given_train:
+            return super().load_dev()
         require(self._given_train, "There are no prompts. Set --data.train_file or --data.dataset.")
         return self.split_off(self._given_train or [])
 
     def train_tasks(self, step: int, draw: int = 0) -> list[Task]:
-        require(self.train_pool, "There are no prompts to train on. Set --data.train_file or --data.dataset.")
+        has_tasks = self.train_pool or self._generates
+        require(has_tasks, "There are no prompts to train on. Set --data.train_file or --data.dataset.")
         return super().train_tasks(step, draw)
 
-    def _progress(self) -> tuple[int, int]:
-        return (self.trainer.global_step, self.trainer.max_steps) if self.trainer else (0, 0)
+    def reads_more_than_before(self) -> bool:
+        """Messages in a cell, or with further fields, or with roles that are spelled otherwise."""
+        rows = [row for file in (self.train_file, self.dev_file, self.test_file) if file for _, row in read_rows(file)]
+        for split in filter(None, [self.train_split, self.dev_split] if self.dataset is not None else []):
+            rows += [row for _, row in self._rows(split)]
+        for row in rows:
+            prompt = self._prompts.prompt_of(row)
+            if isinstance(prompt, list) and (prompt not in row.values() or any(len(each) > 2 for each in prompt)):
+                return True
+        return False
+
+    def _progress(self) -> Progress:
+        if self.trainer is None:
+            return Progress()
+        is_fitting = self.trainer.state.fn == "fit" and self.train_pool
+        passes = self.tasks_per_step / len(self.train_pool or ()) if is_fitting else 0.0  # in one step
+        step = self.trainer.global_step
+        return Progress(step, self.trainer.max_steps, step * passes, math.ceil(max(0, self.trainer.max_steps) * passes))
 
     def _tasks(self, rows: Iterable[tuple[str, dict[str, Any]]], stem: str) -> list[Task]:
         tasks: dict[str, Task] = {}
@@ -130,12 +171,17 @@ class PromptDataModule(EnvironmentDataModule):
                 return library.load_from_disk(self.dataset)
             return library.load_dataset(self.dataset, self.dataset_config)
         except Exception as error:
-            raise UserError(f"Cannot load the dataset {self.dataset}: {brief(error)}. Check --data.dataset.") from error
+            cause = " ".join(str(error).split("\n")[:2])[:400].rstrip(". ")  # the second line lists its configs
+            flag = "--data.dataset_config" if re.search("Config name|BuilderConfig", cause) else "--data.dataset"
+            raise UserError(f"Cannot load the dataset {self.dataset}: {cause}. Check {flag}.") from error
 
     def _split(self, name: str) -> list[Task]:
+        return self._tasks(self._rows(name), name)
+
+    def _rows(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         splits = self._loaded if isinstance(self._loaded, dict) else {self.train_split: self._loaded}
         require(name in splits, f"The dataset has no split {name!r}, only {list(splits)}. Choose one of those.")
-        return self._tasks(_dataset_rows(splits[name], name), name)
+        return _dataset_rows(splits[name], name)
 
 
 def _dataset_rows(split: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -143,7 +189,7 @@ def _dataset_rows(split: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]
     for number, row in enumerate(split.with_format(None) if hasattr(split, "with_format") else split, 1):
         where = f"The dataset's {name} split, row {number}"
         require(isinstance(row, dict), f"{where}: a row must be a dict of columns.")
-        yield where, row
+        yield where, AnyCase(without_padding(row))
 
 
 def _plain(value: Any) -> Any:

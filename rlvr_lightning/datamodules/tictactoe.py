@@ -42,6 +42,9 @@ class TicTacToeDataModule(EnvironmentDataModule):
         dev_size: int | None = None,
         seed: int | None = None,
         dev_seed: int = 0,
+        concurrency: int | None = None,
+        time_limit: float | None = 600.0,
+        max_failed_share: float = 0.2,
     ) -> None:
         rules = TicTacToe(
             history, opener, epsilon_min, epsilon_max, max_turns, system_prompt, exact, teacher_thinks, numbered

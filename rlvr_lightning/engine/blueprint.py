@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from rlvr_lightning.engine import adapters
 from rlvr_lightning.engine.loading import load_tokenizer
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.sharding import sharded_like
@@ -23,7 +25,8 @@ Blueprint = dict[str, Tensor]
 """File names and their bytes: the model's config, the tokenizer, and any adapter's or image processor's config."""
 
 ADAPTER = "adapter_config.json"
-FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken|codes|spm|vocab|bpe)")
+TABLES = "embeddings.safetensors"  # those that an adapter has brought
+FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken|codes|spm|vocab|bpe|safetensors)")
 # Entries through which transformers or peft would import a module, fetch a kernel or open another file.
 POINTERS = re.compile(
     r"auto_map(ping)?|custom_pipelines|_?(attn|experts)_implementation\w*|quantization_config|megatron_\w+"
@@ -42,6 +45,8 @@ def describe(policy: Policy, tokenizer: Any, processor: Mapping[str, bytes]) -> 
         (folder / "generation_config.json").write_text(network.generation_config.to_json_string())
         if policy.model is not network:
             policy.model.peft_config["default"].save_pretrained(name)
+        if tables := adapters.kept_tables(policy.model):
+            save_file({end: table.detach().cpu() for end, table in tables.items()}, folder / TABLES)
         files = [file for file in sorted(folder.iterdir()) if file.is_file() and FILE_NAME.fullmatch(file.name)]
         return {f.name: torch.frombuffer(bytearray(_inert(f.name, f.read_bytes())), dtype=torch.uint8) for f in files}
 
@@ -90,9 +95,15 @@ def empty_adapter(blueprint: Blueprint, base: Any) -> Any:
 
     with _folder(blueprint) as folder:
         config = LoraConfig.from_pretrained(folder)
+        saved = load_file(Path(folder, TABLES)) if TABLES in blueprint else {}
+    tables = adapters.resized_tables(base, len(saved["input"])) if saved else {}
+    for end, table in tables.items():
+        table.data.copy_(saved[end])
     require(type(config) is LoraConfig, "The checkpoint's adapter is not a LoRA adapter.")
     config.inference_mode = False
-    return get_peft_model(base, config)
+    adapted = get_peft_model(base, config)
+    adapters.keep_tables(adapted, tables)
+    return adapted
 
 
 def load_into(model: Any, state_dict: Mapping[str, Tensor]) -> None:

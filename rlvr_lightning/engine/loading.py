@@ -88,13 +88,24 @@ def load_model(
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         whole = with_tower or (vision.loads_only_whole(config) and not trust_remote_code)
         kind = AutoModelForImageTextToText if whole else AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+        options |= {"dtype": dtype, "trust_remote_code": trust_remote_code, "output_loading_info": True}
+        model, report = kind.from_pretrained(name, **options)
+        missing = sorted(report["missing_keys"])
+        require(
+            not missing,
+            f"{name} lacks {len(missing)} of the model's weights, such as {min(missing, default='')}, so they would be "
+            "random. Save the unwrapped language model again with save_pretrained.",
+        )
         if whole and not with_tower:
             model = vision.text_model(model)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # it repacks the weights in eval mode, and gradients go wrong
     return model
+
+
+def is_quantized(model: PreTrainedModel) -> bool:
+    return any(weight.element_size() == 1 or hasattr(weight, "quant_state") for weight in model.parameters())
 
 
 def has_tower(name: str, trust_remote_code: bool = False) -> bool:
@@ -114,42 +125,6 @@ def warn_of_fused_experts(model: PreTrainedModel, quantization: str | None) -> N
         )
     if fused and quantization:
         log.warning(f"{quantization} does not reach this model's fused experts ({size}), so it saves little memory.")
-
-
-def add_lora(model: Any, rank: int, alpha: float, targets: list[str] | None) -> Any:
-    from peft import LoraConfig, get_peft_model
-
-    head = model.get_output_embeddings()
-    layers = [
-        n
-        for n, m in model.named_modules()
-        if m is not head and (isinstance(m, torch.nn.Linear) or type(m).__name__ == "Conv1D")
-    ]
-    for target in targets or ():
-        require(
-            any(name == target or name.endswith(f".{target}") for name in layers),
-            f"The LoRA target {target!r} matches no linear layer. Leave --model.lora_targets unset for all of them, or "
-            f"choose from: {', '.join(sorted({name.rpartition('.')[2] for name in layers}))}.",
-        )
-    transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=targets or "all-linear",
-        fan_in_fan_out=transposed,
-    )
-    return get_peft_model(model, config)
-
-
-def load_adapter(model: Any, name: str) -> Any:
-    from peft import LoraConfig, PeftModel
-
-    with loading(name, "--model.adapter"):
-        config = LoraConfig.from_pretrained(name)
-        require(type(config) is LoraConfig, f"{name} is not a LoRA adapter. Set --model.adapter to one.")
-        config.megatron_config = None  # it would import a module by name
-        return PeftModel.from_pretrained(model, name, config=config, is_trainable=True, torch_device="cpu")
 
 
 def origin(name: str) -> dict[str, Any]:

@@ -1,20 +1,30 @@
 """Rules, rewards and metrics, in plain Python."""
 
-from rlvr_lightning.environments.base import Environment, Episode, Message, Score, Task, Turn
+from rlvr_lightning.environments.base import Environment, Episode, Feedback, Message, Score, Task, Turn, World
+from rlvr_lightning.environments.calculator import Calculator
+from rlvr_lightning.environments.call_format import call_text
 from rlvr_lightning.environments.countdown.environment import Countdown
 from rlvr_lightning.environments.countdown.worked import WorkedCountdown
+from rlvr_lightning.environments.mix import Mix
 from rlvr_lightning.environments.tags import last_block
 from rlvr_lightning.environments.tictactoe.environment import TicTacToe
+from rlvr_lightning.environments.tools import ToolEnvironment
 
 __all__ = [
+    "Calculator",
     "Countdown",
     "Environment",
     "Episode",
+    "Feedback",
     "Message",
+    "Mix",
     "Score",
     "Task",
     "TicTacToe",
+    "ToolEnvironment",
     "Turn",
     "WorkedCountdown",
+    "World",
+    "call_text",
     "last_block",
 ]

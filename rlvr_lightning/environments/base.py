@@ -1,15 +1,16 @@
 """What a task's author writes, and the records that an episode leaves."""
 
+import inspect
 import json
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlvr_lightning.errors import UserError
+from rlvr_lightning.environments.messages import Message as Message
+from rlvr_lightning.errors import UserError, described
 
-Message = dict[str, str]
-"""A chat message: `role` and `content`."""
+WORLD_TURNS = 100
 
 Task = dict[str, Any]
 """A puzzle or a game's set-up, as JSON-like data. The DataModule adds an `id` where there is none."""
@@ -39,6 +40,13 @@ class Turn:
     ids: tuple[int, ...] = ()  # as sampled, with the stop token
     logprobs: tuple[float, ...] = ()
     entropy: float = 0.0  # summed over the reply
+    reward: float | None = None  # what a world gave for this turn
+    message: Message | None = None  # the reply with its tool calls parsed, if it has any
+    plain_text: str | None = None  # the text less its special tokens, if it has any
+
+    @property
+    def reply(self) -> Message:
+        return self.message or {"role": "assistant", "content": self.text}
 
 
 @dataclass
@@ -51,10 +59,17 @@ class Episode:
     messages: list[Message] = field(default_factory=list)  # the whole conversation so far
     score: Score = Score(0.0)
     out_of_room: bool = False  # ended by the limit on an episode's tokens
+    error: str | None = None  # why the environment failed on it. It then has no score, and is left out.
+    traceback: str = ""
 
     @property
     def replies(self) -> list[str]:
         return [turn.text for turn in self.turns]
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        """Empty if the environment judges only whole episodes."""
+        return [turn.reward for turn in self.turns if turn.reward is not None]
 
     @property
     def num_tokens(self) -> int:
@@ -69,17 +84,63 @@ Play = Callable[[list[Episode]], list[Episode]]
 """Plays episodes to their end and returns them scored, in order."""
 
 
+@dataclass(frozen=True)
+class Feedback:
+    """A world's answer to one reply."""
+
+    messages: Sequence[Message] = ()  # user or tool messages
+    reward: float = 0.0  # for this turn; the episode's is their sum
+    done: bool = False
+    metrics: Mapping[str, float | bool] = field(default_factory=dict)  # a later turn's replace those of the same name
+    conversation: Sequence[Message] | None = None  # instead of `messages`: all that the next turn is to see
+
+
+class World:
+    """One episode's own state, such as a sandbox, a database or a game. Each method may be plain or async.
+
+    The plain ones run in a thread that the episode has to itself.
+    """
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    """JSON schemas to show to the model. They are read after `start`."""
+
+    is_scored_by_environment = False
+    """Whether the environment's `score(task, replies)` is added to what the world gives."""
+
+    def start(self) -> list[Message]:
+        """The opening messages."""
+        raise UserError(f"{type(self).__name__} needs a start() method that returns the opening messages.")
+
+    def act(self, reply: Message) -> Feedback:
+        """Answer a reply. Its `tool_calls` are a list, and each has `["function"]["name"]` and `["arguments"]`."""
+        raise UserError(f"{type(self).__name__} needs an act(reply) method that returns a Feedback.")
+
+    def score(self, episode: Episode) -> Score | float | None:
+        """Optionally judge the episode as a whole, also if it ran out of turns or tokens. It adds to the reward."""
+        return None
+
+    def close(self) -> None:
+        """Called whatever happens."""
+
+
 class Environment:
     """A task's rules. Write `make_task` (unless tasks come from a file), `start` and `score`; for several turns, also
     `respond` and `max_turns`.
 
-    An environment keeps no state: every method is a function of the task and of the replies so far.
+    An environment keeps no state: every method is a function of the task and of the replies so far. For state, write
+    `open` in their place, and return a `World`.
     """
 
     max_turns: int = 1
+    """The most replies of an episode. A class that has its own `open` gets 100 unless it says otherwise."""
 
     objective: str = "accuracy"
     """The metric that picks `best.ckpt`. Where episodes do not report it, the reward does."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if has_worlds(cls) and not any("max_turns" in vars(base) for base in cls.__mro__ if base is not Environment):
+            cls.max_turns = WORLD_TURNS
 
     def make_task(self, rng: random.Random) -> Task:
         """Draw a task, with `rng` as the only source of chance."""
@@ -98,6 +159,14 @@ class Environment:
         raise UserError(f"{type(self).__name__} needs a score(task, replies) method that returns the reward.")
 
     # The rest is optional.
+
+    def open(self, task: Task) -> World:
+        """A new world for one episode of a task. It may be async. By default it asks the methods above."""
+        return StatelessWorld(self, task)
+
+    def part_for(self, task: Task) -> "Environment":
+        """The environment that plays a task. A `Mix` has several."""
+        return self
 
     def make_tasks(self, rng: random.Random, count: int, split: str) -> list[Task]:
         """Draw one step's tasks (split `train`) or a whole `dev` or `test` set. Override it to stratify."""
@@ -120,13 +189,13 @@ class Environment:
         scores = []
         for episode in episodes:
             try:
-                score = self.score(episode.task, episode.replies)
-                scores.append(score if isinstance(score, Score) else Score(float(score), {"accuracy": score >= 1}))
+                scores.append(as_score(self.score(episode.task, episode.replies)))
             except UserError:
                 raise
             except Exception as error:
                 where = f"{type(self).__name__}.score failed on task {episode.task.get('id')}"
-                raise UserError(f"{where}: {error!r}. It must return a number or a Score for any reply.") from error
+                fix = "It must return a number or a Score for any reply."
+                raise UserError(f"{where}: {described(error)}. {fix}") from error
         return scores
 
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
@@ -140,3 +209,36 @@ class Environment:
     def examine(self, play: Play) -> tuple[dict[str, float], dict[str, list[dict[str, Any]]]]:
         """A further evaluation that picks its own episodes: its metrics, and rows to save by file name."""
         return {}, {}
+
+
+class StatelessWorld(World):
+    """An environment's `start`, `respond` and `score` as a world."""
+
+    def __init__(self, environment: Environment, task: Task, is_scored_by_environment: bool = False) -> None:
+        self.environment = environment
+        self.task = task
+        self.is_scored_by_environment = is_scored_by_environment
+        self.replies: list[str] = []
+
+    def start(self) -> list[Message]:
+        return self.environment.start(self.task)
+
+    def act(self, reply: Message) -> Feedback:
+        self.replies = [*self.replies, reply["content"]]
+        has_turns_left = len(self.replies) < self.environment.max_turns
+        answer = self.environment.respond(self.task, self.replies) if has_turns_left else None
+        if answer is not None:
+            return Feedback([{"role": "user", "content": answer}])
+        if self.is_scored_by_environment:
+            return Feedback(done=True)
+        [score] = self.environment.score_all([Episode(self.task, turns=[Turn([], text) for text in self.replies])])
+        return Feedback(reward=score.reward, done=True, metrics=score.metrics)
+
+
+def has_worlds(kind: type[Environment]) -> bool:
+    """Whether it has an `open` of its own. A class from before worlds may use that name for a board or a flag."""
+    return inspect.isfunction(kind.open) and kind.open is not Environment.open
+
+
+def as_score(result: Score | float) -> Score:
+    return result if isinstance(result, Score) else Score(float(result), {"accuracy": result >= 1})

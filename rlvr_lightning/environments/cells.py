@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rlvr_lightning.errors import require
+
 
 def column_name(header: str) -> str:
     """` Ground Truth ` becomes `ground_truth`, which a reward function can take as an argument."""
@@ -14,8 +16,30 @@ def find_column(columns: Collection[str], *names: str) -> str | None:
     for name in names:
         if name in columns:
             return name
-    plain = {column_name(column): column for column in columns}
-    return next((plain[name] for name in map(column_name, names) if name in plain), None)
+    for name in names:
+        if found := [column for column in columns if column_name(str(column)) == column_name(name)]:
+            require(len(found) == 1, f"{name!r} could be any of the fields {found}. Keep one, or rename the others.")
+            return found[0]
+    return None
+
+
+class AnyCase(dict[str, Any]):
+    """A row whose keys are also found in another letter case, as a CSV's columns are. They stay as written."""
+
+    def __missing__(self, name: str) -> Any:
+        if (key := find_column(self.keys(), str(name))) is None:
+            raise KeyError(name)
+        return self[key]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or find_column(self.keys(), str(name)) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+class CommaNumber(str):
+    """A cell such as `1,125` in a file that semicolons separate. There the comma is usually a decimal point."""
 
 
 def row_id(row: Mapping[str, Any]) -> str:

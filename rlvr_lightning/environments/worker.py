@@ -12,11 +12,13 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rlvr_lightning.errors import UserError, brief
+from rlvr_lightning.errors import UserError, described
 
 
 class Failure(Exception):
     """The call raised, took too long or killed its process. The message finishes a sentence about the function."""
+
+    details = ""  # the traceback
 
 
 class Overtime(Failure):
@@ -93,7 +95,10 @@ def _flush() -> None:
 
 
 def _serve(function: Callable[..., Any], pipe: Connection, seconds: float) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # SLURM signals every process of a job, and the run needs this one to finish its step. Programs that the function
+    # starts would inherit SIG_IGN, but not a handler.
+    for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT:
+        signal.signal(number, lambda *_: None)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool does not survive a fork
     while True:
@@ -114,8 +119,7 @@ def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return function(*args)
     except Failure:
         raise
-    except UserError as error:
-        raise Failure(f"failed ({error})") from error
     except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise Failure(f"raised {type(error).__name__}: {brief(error)} ({frame.filename}:{frame.lineno})") from error
+        failure = Failure(f"failed ({error})" if isinstance(error, UserError) else f"raised {described(error)}")
+        failure.details = traceback.format_exc()
+        raise failure from error

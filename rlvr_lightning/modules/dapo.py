@@ -17,7 +17,7 @@ class DAPO(GRPO):
     Args:
         epsilon_high: The ratio is clipped above at 1 + this.
         max_draws: Batches of tasks that one step may sample. At 1 it never refills.
-        mask_cut_off: Give no loss to an episode that was cut off. Its reward still enters the baseline.
+        mask_cut_off: Give no loss to an episode that was cut off. It is an alternative to the penalty.
         length_penalty: Taken off the reward of a reply that reaches `max_new_tokens`.
         penalty_share: The last share of `max_new_tokens`, over which that penalty grows from 0.
     """
@@ -27,7 +27,7 @@ class DAPO(GRPO):
         model_name_or_path: str,
         epsilon_high: float | None = 0.28,
         max_draws: int = 4,
-        mask_cut_off: bool = True,
+        mask_cut_off: bool = False,
         length_penalty: float = 1.0,
         penalty_share: float = 0.2,
         *,  # those of GRPO
@@ -50,7 +50,7 @@ class DAPO(GRPO):
         max_episode_tokens: int | None = None,
         lora_rank: int = 0,
         lora_alpha: float = 32.0,
-        lora_targets: list[str] | None = None,
+        lora_targets: list[str] | str | None = None,
         adapter: str | None = None,
         quantization: Literal["nf4", "int8"] | None = None,
         activation_checkpointing: bool = False,
@@ -60,6 +60,7 @@ class DAPO(GRPO):
         sampler: str = "tree",
         cache_gib: float | None = None,
         compile_decoding: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(GRPO, locals()))
         require(max_draws >= 1, "--model.max_draws must be at least 1.")

@@ -48,7 +48,7 @@ class GRPO(PolicyGradient):
         max_episode_tokens: int | None = None,
         lora_rank: int = 0,
         lora_alpha: float = 32.0,
-        lora_targets: list[str] | None = None,
+        lora_targets: list[str] | str | None = None,
         adapter: str | None = None,
         quantization: Literal["nf4", "int8"] | None = None,
         activation_checkpointing: bool = False,
@@ -58,6 +58,7 @@ class GRPO(PolicyGradient):
         sampler: str = "tree",
         cache_gib: float | None = None,
         compile_decoding: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(PolicyGradient, locals()))
         self.low = 1 - epsilon

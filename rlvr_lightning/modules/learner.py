@@ -70,7 +70,7 @@ class Learner(FirstReleaseNames, ModelModule):
         max_episode_tokens: int | None = None,
         lora_rank: int = 0,
         lora_alpha: float = 32.0,
-        lora_targets: list[str] | None = None,
+        lora_targets: list[str] | str | None = None,
         adapter: str | None = None,
         quantization: Literal["nf4", "int8"] | None = None,
         activation_checkpointing: bool = False,
@@ -80,6 +80,7 @@ class Learner(FirstReleaseNames, ModelModule):
         sampler: str = "tree",
         cache_gib: float | None = None,
         compile_decoding: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(ModelModule, locals()))
         require(0 <= learning_rate < math.inf, "--model.learning_rate must be a number, 0 or more.")

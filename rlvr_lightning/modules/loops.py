@@ -51,3 +51,12 @@ def send_step_to_loggers(trainer: Trainer) -> None:
     trainer._logger_connector.on_batch_end()
     trainer._logger_connector.update_train_step_metrics()
     trainer.fit_loop.epoch_loop._results.reset(metrics=False)  # or they would be sent twice
+
+
+def forget_unfinished_work(trainer: Trainer) -> None:
+    """A step or an evaluation has failed before it changed anything. Make the loops look as if it had never begun."""
+    steps = trainer.fit_loop.epoch_loop
+    for counts in steps.batch_progress.total, steps.batch_progress.current:
+        counts.reset_on_restart()
+    steps.manual_optimization.optim_step_progress.reset_on_restart()
+    steps.val_loop.batch_progress.reset()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal, cast
@@ -18,12 +18,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlvr_lightning import __version__
 from rlvr_lightning.datamodules import EnvironmentDataModule
-from rlvr_lightning.engine import allocator, blueprint, loading, sharding, vision
+from rlvr_lightning.engine import adapters, allocator, blueprint, loading, sharding, vision
 from rlvr_lightning.engine.budget import Budget, budget_of
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
 from rlvr_lightning.engine.tree.walk import checkpoint_layers
-from rlvr_lightning.environments import Environment, Episode, Task
+from rlvr_lightning.environments import Environment, Episode, Message, Task
+from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.errors import UserError, brief, memory_advice, require
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
@@ -38,6 +39,7 @@ from rlvr_lightning.modules.strategy import (
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.evaluation import Evaluation, evaluate, sample_pass_at_k
+from rlvr_lightning.rollout.limits import FailureWatch
 from rlvr_lightning.rollout.model_player import ModelPlayer
 from rlvr_lightning.runs.checkpoints import FORMAT, KEY, CheckpointFiles, plain_values, spec_of
 
@@ -51,7 +53,7 @@ class ModelModule(LightningModule):
         max_episode_tokens: The limit on a prompt and its reply together. By default, the model's context length.
         lora_rank: Above 0, train a LoRA adapter of this rank and not the model's own weights.
         lora_alpha: The adapter's scale is this over its rank.
-        lora_targets: Names of the layers to adapt. By default, every linear layer but the output head.
+        lora_targets: Names of the layers to adapt. By default `all-linear`: all but the output head.
         adapter: A peft LoRA adapter to go on training: a Hub id or a folder.
         quantization: How to store the frozen weights under an adapter.
         activation_checkpointing: Recompute activations in the backward pass: less memory, about a third more time.
@@ -61,6 +63,7 @@ class ModelModule(LightningModule):
         sampler: What writes the replies: tree, plain, or the import path of a Sampler class.
         cache_gib: The limit on the sampler's cache. By default, what the device can spare.
         compile_decoding: Put the sampler's decode step through torch.compile, which takes a while at the start.
+        chat_template_kwargs: The chat template's own options, such as {"enable_thinking": false}.
     """
 
     policy: Policy
@@ -74,7 +77,7 @@ class ModelModule(LightningModule):
         max_episode_tokens: int | None = None,
         lora_rank: int = 0,
         lora_alpha: float = 32.0,
-        lora_targets: list[str] | None = None,
+        lora_targets: list[str] | str | None = None,
         adapter: str | None = None,
         quantization: Literal["nf4", "int8"] | None = None,
         activation_checkpointing: bool = False,
@@ -84,6 +87,7 @@ class ModelModule(LightningModule):
         sampler: str = "tree",
         cache_gib: float | None = None,
         compile_decoding: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -95,6 +99,7 @@ class ModelModule(LightningModule):
         self.sampler_class = _sampler_class(sampler)
         self.cache_gib = cache_gib
         self.compile_decoding = compile_decoding
+        self.chat_template_kwargs = chat_template_kwargs
         self.model_name_or_path = str(model_name_or_path)
         self.trust_remote_code = trust_remote_code
         self.max_new_tokens = max_new_tokens
@@ -110,6 +115,7 @@ class ModelModule(LightningModule):
         self.tokens_computed = 0  # by this rank's sampler, in the latest `play`
         self.evaluation_plan = EvaluationPlan()
         self.evaluation: Evaluation | None = None  # the latest, for callbacks to save
+        self.failures = FailureWatch()
 
         self.config: dict[str, Any] | None = None
         """The command's resolved settings. A run built in Python has none, and its arguments stand in."""
@@ -152,6 +158,8 @@ class ModelModule(LightningModule):
             f"Precision {self.trainer.precision} would round small updates away or overflow. "
             "Set --trainer.precision to bf16-mixed or 32-true.",
         )
+        self.failures = FailureWatch()
+        vars(self).pop("_example", None)
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = CheckpointFiles()
 
@@ -175,7 +183,7 @@ class ModelModule(LightningModule):
             model, tokenizer = self._load(device, narrow=bool(trainer) and narrow)
         self.policy = Policy(model).to(device)
         network = self.policy.network
-        self.chat = Chat(tokenizer, network.generation_config.eos_token_id)
+        self.chat = Chat(tokenizer, network.generation_config.eos_token_id, self.chat_template_kwargs)
         self.chat.set_date(from_all_ranks(self.chat.date)[0] if trainer else self.chat.date)
         self._restore_date(self.record or {})
         self._describe(tokenizer)
@@ -222,18 +230,27 @@ class ModelModule(LightningModule):
         trust = self.trust_remote_code
         stored = self.record["blueprint"] if self.record and not trust else None
         tokenizer = blueprint.tokenizer_of(stored) if stored else loading.load_tokenizer(name, trust)
+        base_tokens = len(tokenizer)
+        if self.adapter and not stored:
+            tokenizer = adapters.adapter_tokenizer(self.adapter, tokenizer, trust)
         adapted = bool(self.lora_rank or self.adapter)
         if stored and not adapted and not self.needs_starting_weights():
             assert self.record  # the weights go in now: the tree's probe comes before Lightning loads them
             return blueprint.model_of(stored, self.record["state_dict"]), tokenizer
         dtype = torch.bfloat16 if adapted and narrow else torch.float32  # trained weights are always fp32
         model = loading.load_model(name, dtype, self.quantization, device, trust)
+        require(
+            adapted or not loading.is_quantized(model),
+            f"{name} is saved quantized, so its weights are frozen. Train a LoRA adapter on it: --model.lora_rank 8.",
+        )
         if stored and self.adapter and blueprint.ADAPTER in stored and not self.needs_starting_weights():
             model = blueprint.empty_adapter(stored, model)
         elif self.adapter:
-            model = loading.load_adapter(model, self.adapter)
+            model = adapters.load_adapter(
+                model, self.adapter, len(tokenizer) if stored or len(tokenizer) > base_tokens else 0
+            )
         elif self.lora_rank:
-            model = loading.add_lora(model, self.lora_rank, self.lora_alpha, self.lora_targets)
+            model = adapters.add_lora(model, self.lora_rank, self.lora_alpha, self.lora_targets)
         return model, tokenizer
 
     def needs_starting_weights(self) -> bool:
@@ -261,14 +278,17 @@ class ModelModule(LightningModule):
     def play(
         self, environment: Environment, episodes: list[Episode], temperature: float, max_new_tokens: int | None = None
     ) -> list[Episode]:
-        """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back."""
+        """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back.
+
+        Those on which the environment has failed have an `error`.
+        """
         own = episodes[share_of(len(episodes), self.global_rank, self.trainer.world_size)]
         with failing_together():
             with self.player(temperature, max_new_tokens) as player:
                 before = player.sampler.computed
-                loop.unroll(environment, player, own)
+                runs = loop.unroll(environment, player, own, self.data.limits, scored=True)
                 self.tokens_computed = player.sampler.computed - before
-            loop.score(environment, own)
+            loop.finish(environment, runs)
         return [episode for share in from_all_ranks(own) for episode in share]
 
     def validation_step(self, tasks: list[Task], batch_idx: int = 0) -> None:
@@ -300,7 +320,9 @@ class ModelModule(LightningModule):
             return self.play(environment, episodes, temperature, plan.max_new_tokens)
 
         chunk = self.sample_batch_size * self.trainer.world_size  # a position costs much the same for few rows or many
-        result = evaluate(environment, play, tasks, plan.progress, chunk)
+        result = evaluate(
+            environment, play, tasks, plan.progress, chunk, self.data.limits.max_failed_share, self.failures
+        )
         if plan.samples:
             result.metrics |= sample_pass_at_k(partial(play, temperature=plan.temperature), tasks, plan.samples)
         return result
@@ -338,10 +360,19 @@ class ModelModule(LightningModule):
             "date": self.chat.date.isoformat(),
             "stop_ids": sorted(self.chat.stop_ids),
             "environment": type(environment).__name__,
-            "example": plain_values(
-                {"messages": self.chat.adapt(environment.view(environment.start(self.data.dev_tasks[0])))}
-            ),
+            "example": plain_values({"messages": self._example}),
         }
+
+    @cached_property
+    def _example(self) -> list[Message]:
+        """A prompt for the model's card. An environment that fails must not cost the checkpoint."""
+        try:
+            prompt = loop.first_prompt(self.data.environment, self.data.dev_tasks[0], self.data.limits)
+        except UserError:
+            return []
+        if not self.chat.template.has_calls:
+            prompt = as_plain_text(prompt, prompt[0].get("tools", ()))
+        return self.chat.adapt(prompt)
 
 
 def ours(module: LightningModule) -> ModelModule:

@@ -9,12 +9,16 @@ from torch import Tensor
 from rlvr_lightning.arguments import inherited
 from rlvr_lightning.engine.reference import Reference
 from rlvr_lightning.environments import Episode, Task
-from rlvr_lightning.errors import log, require
+from rlvr_lightning.environments.base import has_worlds
+from rlvr_lightning.environments.failures import EpisodeError
+from rlvr_lightning.environments.prompt import Prompts
+from rlvr_lightning.errors import RunStopped, UserError, log, require
 from rlvr_lightning.modules.learner import Learner
 from rlvr_lightning.modules.step import Credit, CreditedEpisode, Group, Rollout, Update, episodes_of, trace_of
 from rlvr_lightning.modules.step import equal_rewards as equal_rewards
 from rlvr_lightning.modules.strategy import from_all_ranks
 from rlvr_lightning.modules.tokens import MicroBatch, Tokens, k3, token_means
+from rlvr_lightning.rollout.loop import first_prompt
 from rlvr_lightning.seeds import derive
 
 
@@ -51,7 +55,7 @@ class PolicyGradient(Learner):
         max_episode_tokens: int | None = None,
         lora_rank: int = 0,
         lora_alpha: float = 32.0,
-        lora_targets: list[str] | None = None,
+        lora_targets: list[str] | str | None = None,
         adapter: str | None = None,
         quantization: Literal["nf4", "int8"] | None = None,
         activation_checkpointing: bool = False,
@@ -61,6 +65,7 @@ class PolicyGradient(Learner):
         sampler: str = "tree",
         cache_gib: float | None = None,
         compile_decoding: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(Learner, locals()))
         require(group_size >= 2, "A group needs episodes to compare. Set --model.group_size to 2 or more.")
@@ -154,7 +159,10 @@ class PolicyGradient(Learner):
     # What makes an algorithm.
 
     def sample_groups(self, tasks: list[Task], draw: int = 0) -> list[Group]:
-        """A scored group for each task, the same on every rank. A step that samples again counts `draw` up."""
+        """A scored group for each task, the same on every rank. A step that samples again counts `draw` up.
+
+        Episodes on which the environment has failed are left out, so a group may be short, or missing.
+        """
         size = self.group_size
         episodes = [
             Episode(task, seed=derive(self.data.seed, self.global_step, draw, place, sample))
@@ -164,7 +172,13 @@ class PolicyGradient(Learner):
         with self.timed("sample"):
             episodes = self.play(self.data.environment, episodes, self.temperature)
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        self.failures.check_step(groups, self.data.limits.max_failed_share)
+        failed = sum(bool(episode.error) for episode in episodes)
+        groups = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
+        if not groups:
+            raise RunStopped(f"All of a step's episodes failed. {episodes[0].error}")
         if self._rollout is not None:
+            self._rollout.failed += failed
             self._rollout.draws.append(list(groups))
             self._rollout.tokens_computed += sum(from_all_ranks(self.tokens_computed))
         self.data.observe(groups)
@@ -203,8 +217,21 @@ class PolicyGradient(Learner):
     def on_fit_start(self) -> None:
         environment = self.data.environment
         tasks = self.data.train_pool or self.data.train_tasks(0)
-        prompts = (environment.view(environment.start(task)) for task in tasks)
+        for task in tasks if isinstance(environment, Prompts) else ():
+            try:
+                self.chat.already_rendered(environment.start(task))
+            except UserError as error:
+                raise UserError(f"Task {task['id']}: {error}") from error
         require(
-            any(len(self.chat.context(prompt)) < self.episode_limit for prompt in prompts),
+            any(map(self._may_have_room, tasks)),
             f"Every training prompt fills the limit of {self.episode_limit} tokens. Raise --model.max_episode_tokens.",
         )
+
+    def _may_have_room(self, task: Task) -> bool:
+        environment = self.data.environment
+        if has_worlds(type(environment.part_for(task))):  # one would have to be opened for its prompt
+            return True
+        try:
+            return len(self.chat.context(first_prompt(environment, task, self.data.limits))) < self.episode_limit
+        except EpisodeError:  # the run itself will report it
+            return True

@@ -7,9 +7,18 @@ from torch import Tensor
 from rlvr_lightning.datamodules import ConversationDataModule
 from rlvr_lightning.engine.scoring import Batch, Trace
 from rlvr_lightning.environments import Task
-from rlvr_lightning.errors import log, require
+from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.learner import Learner
 from rlvr_lightning.modules.step import Update
+from rlvr_lightning.rollout.chat import Chat
+
+
+def trace_of_conversation(chat: Chat, task: Task) -> Trace:
+    """The ids to train on, each reply in its context."""
+    try:
+        return chat.spans(task["messages"])
+    except UserError as error:
+        raise UserError(f"Conversation {task.get('id')}: {error}") from error
 
 
 class SFT(Learner):
@@ -24,7 +33,7 @@ class SFT(Learner):
 
     def on_fit_start(self) -> None:
         pool = self.data.train_pool or []
-        fitting = [task for task in pool if self._fits(self.chat.spans(task["messages"]))]
+        fitting = [task for task in pool if self._fits(trace_of_conversation(self.chat, task))]
         over = f"conversations are over the limit of {self.episode_limit} tokens"
         require(fitting, f"All {len(pool)} {over}. Raise --model.max_episode_tokens.")
         if len(fitting) < len(pool):
@@ -35,7 +44,7 @@ class SFT(Learner):
 
     def training_step(self, tasks: list[Task], batch_idx: int = 0) -> dict[str, Any]:
         """One update on a batch of conversations. Callbacks get the step's `metrics`."""
-        traces = [self.chat.spans(task["messages"]) for task in tasks]
+        traces = [trace_of_conversation(self.chat, task) for task in tasks]
         count = sum(len(span.ids) for trace in traces for span in trace)
 
         def loss_of(batch: Batch) -> Tensor:

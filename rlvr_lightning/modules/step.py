@@ -33,6 +33,7 @@ class Rollout:
     groups: list[Group] = field(default_factory=list)  # those to train on
     draws: list[list[Group]] = field(default_factory=list)  # all that were sampled, before any filter or refill
     tokens_computed: int = 0  # by the samplers of all ranks
+    failed: int = 0  # episodes that are left out, since the environment failed on them
 
     @property
     def first_draw(self) -> list[Group]:
@@ -57,6 +58,7 @@ class Rollout:
             "equal_groups": sum(map(equal_rewards, self.first_draw)) / len(self.first_draw),
             "draws": len(draws),
             "over_limit": self.over_limit,
+            "failed": self.failed,
             "tokens/in_episodes": in_episodes,
             "tokens/sampled": self.tokens_computed,
             # The plain path computes each token twice: to sample, and to train.

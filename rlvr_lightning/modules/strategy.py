@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rlvr_lightning.engine.sharding import sharded_like
-from rlvr_lightning.errors import UserError
+from rlvr_lightning.errors import RunStopped, UserError
 
 
 class FullySharded(ModelParallelStrategy):
@@ -96,10 +96,12 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        from_all_ranks(str(error))
+        failures = from_all_ranks((str(error), isinstance(error, RunStopped)))
+        if isinstance(error, RunStopped) and not all(saves for _, saves in filter(None, failures)):
+            raise UserError(str(error)) from error  # saving takes all ranks
         raise
-    if messages := [message for message in from_all_ranks(None) if message is not None]:
-        raise UserError(messages[0])
+    if failures := list(filter(None, from_all_ranks(None))):
+        raise (RunStopped if all(saves for _, saves in failures) else UserError)(failures[0][0])
 
 
 def hide_from_ddp(module: nn.Module) -> None:

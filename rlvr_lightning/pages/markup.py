@@ -4,6 +4,7 @@ import html
 import re
 
 from rlvr_lightning.environments import Episode
+from rlvr_lightning.environments.messages import labelled, shown
 
 
 def escape(text: str) -> str:
@@ -23,7 +24,8 @@ def note(title: str, text: str = "", tone: str = "") -> str:
 
 
 def conversation(episode: Episode) -> str:
-    notes = [note(m["role"], m["content"], "model" * (m["role"] == "assistant")) for m in episode.messages]
+    messages = labelled(episode.messages, episode.turn_rewards)
+    notes = [note(label, shown(each), "model" * (each["role"] == "assistant")) for label, each in messages]
     if episode.out_of_room:
         notes.append(note("The episode reached the limit on its tokens.", tone="bad"))
     elif episode.cut_off:
@@ -32,9 +34,9 @@ def conversation(episode: Episode) -> str:
 
 
 def metrics(episode: Episode) -> str:
-    shown = {
+    texts = {
         name: ("yes" if value else "no") if isinstance(value, bool) else f"{value:.3g}"
         for name, value in episode.score.metrics.items()
     }
-    chips = "".join(f"<span>{escape(name)} <b>{value}</b></span>" for name, value in shown.items())
+    chips = "".join(f"<span>{escape(name)} <b>{value}</b></span>" for name, value in texts.items())
     return f'<div class="chips">{chips}</div>'

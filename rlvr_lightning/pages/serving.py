@@ -1,11 +1,12 @@
 """Choosing a page, and serving it."""
 
 from pathlib import Path
+from urllib.request import getproxies
 
 import gradio as gr
 
 from rlvr_lightning.environments import Countdown, TicTacToe
-from rlvr_lightning.errors import UserError
+from rlvr_lightning.errors import UserError, brief
 from rlvr_lightning.pages import countdown, episodes, tictactoe
 from rlvr_lightning.pages.host import Host
 
@@ -40,3 +41,9 @@ def serve(page: gr.Blocks, address: str | None = None, port: int | None = None) 
         )[1]
     except OSError as error:
         raise UserError(f"Cannot listen on {address}, port {port or '7860 and up'}. Set --port or --host.") from error
+    except Exception as error:  # Gradio asks its own server whether it is up, and that request obeys HTTP_PROXY
+        if not getproxies().keys() & {"http", "all"}:
+            raise
+        raise UserError(
+            f"The page's own server cannot be reached ({brief(error)}). Set NO_PROXY=127.0.0.1,localhost."
+        ) from error

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from rlvr_lightning.environments.messages import Message, labelled, shown
 from rlvr_lightning.report.runs import EPISODE, opening, read_lines, solved
 
 MAX_MESSAGE = 10_000  # characters
@@ -41,7 +42,7 @@ def _groups(folder: Path) -> Iterator[dict[str, Any]]:
                 "solved": solved(row),
                 "cut_off": bool(row.get("cut_off")),
                 "tokens": row.get("num_tokens"),
-                "messages": _messages(row["messages"][len(prompt) :]),
+                "messages": _messages(row["messages"][len(prompt) :], row.get("turn_rewards", ())),
             }
             for row in rows
         ]
@@ -54,6 +55,6 @@ def _rounded(value: float) -> float | None:
     return float(f"{value:.4g}") if math.isfinite(value) else None
 
 
-def _messages(messages: list[dict[str, str]]) -> list[tuple[str, str]]:
-    texts = [(message["role"], str(message["content"])) for message in messages]
+def _messages(messages: list[Message], turn_rewards: Sequence[float] = ()) -> list[tuple[str, str]]:
+    texts = [(label, shown(message)) for label, message in labelled(messages, turn_rewards)]
     return [(role, text[:MAX_MESSAGE] + " [… shortened here]" * (len(text) > MAX_MESSAGE)) for role, text in texts]

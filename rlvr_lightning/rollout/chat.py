@@ -1,100 +1,218 @@
 """Between chat messages and token ids."""
 
+import datetime
 import re
-from collections.abc import Sequence
-from datetime import date
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
-
-from jinja2 import TemplateError
 
 from rlvr_lightning.engine.scoring import Span
 from rlvr_lightning.engine.tree import Ids
 from rlvr_lightning.environments import Message, Turn
-from rlvr_lightning.errors import UserError, brief, require
-
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+from rlvr_lightning.environments.messages import is_prefilled, with_reply
+from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.rollout import supervision
+from rlvr_lightning.rollout.call_parser import CallParser
+from rlvr_lightning.rollout.template import (
+    ASKED,
+    BREAK,
+    CALL,
+    END_THINK,
+    QUESTION,
+    RESULT,
+    SAID,
+    THINK,
+    THOUGHT,
+    TOOLS,
+    Template,
+    has_thought,
+    stand_in,
 )
-THINK = "<think>"
-NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+ANCHOR = 64  # characters of a prompt that can bear on how its reply is tokenised
+# How well-known templates begin.
+RENDERED = re.compile(
+    r"\s*(<s>|<bos>|<\|startoftext\|>)?\s*(<\|(im_start|begin_of_text|start_header_id|start|user|system)\|>"
+    r"|\[INST\]|\[gMASK\]|<start_of_turn>|<\|turn>|<｜(begin▁of▁sentence|User)｜>)"
+)
 
 
 class Chat:
-    """A tokenizer and its chat template. The template is mended in place, so that an exported model uses the same."""
+    """A tokenizer and its chat template."""
 
-    def __init__(self, tokenizer: Any, stop_ids: int | Sequence[int] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, stop_ids: int | Sequence[int] | None = None, variables: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        self.date = date.today()
-        self._render = lru_cache(2048)(self._apply_template)
-        self.encode = lru_cache(2048)(lambda text: tuple(tokenizer.encode(text, add_special_tokens=False)))
-        self._decode = lru_cache(2048)(lambda ids: tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-        tokenizer.chat_template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
-        question = (("user", "Question"),)
-        prompt = self._apply_template(question)
-        if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] and not prompt.startswith(tokenizer.bos_token):
-            tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
-        try:
-            self.has_system = "Rules" in self._apply_template((("system", "Rules"), *question))
-        except UserError:
-            self.has_system = False
+        self.encode = lru_cache(2048)(self._encode)
+        self.decode = lru_cache(2048)(lambda ids: tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        self.template = Template(tokenizer, variables)
+        self.calls = CallParser(self.template)
+        self.special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        paired = {match[1] for text in self.special.values() if (match := re.fullmatch(r"</(\w+)>", text))} - {"s"}
+        tags = {f"<{slash}{name}>" for name in {*paired, "think", "answer"} for slash in ("", "/")}
+        self._markers = {token for token, text in self.special.items() if text not in tags}
 
-        opens = prompt.rstrip().endswith(THINK)
-        self.opener = prompt[prompt.rindex(THINK) :] if opens else ""
-        """What the template itself writes of a reply."""
+        known = {tokenizer.eos_token_id, *([stop_ids] if isinstance(stop_ids, int) else stop_ids or [])} - {None}
+        self.end_id = self._find_end(known)
+        self.call_end_id = self._find_call_end() if self.template.has_calls else self.end_id
+        self.stop_ids = frozenset({self.end_id, self.call_end_id, *known})
+        self.stop_text = re.compile("|".join(re.escape(self.decode((i,))) or "(?!)" for i in sorted(self.stop_ids)))
+        tail, found, _ = self.template.closing.partition(self.decode((self.end_id,)))
+        self.tail = tail if found else ""
+        """What a reply is to write between its content and its stop token."""
 
-        closing = self._apply_template((*question, ("assistant", "Answer")), False).rpartition("Answer")[2]
-        special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.end_id = next((i for i in self.encode(closing) if i in special), tokenizer.eos_token_id)
-        require(self.end_id is not None, "The tokenizer has no token that ends a reply. Give it an eos_token.")
-        others = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
-        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *others} - {None})
+    def _find_end(self, known: set[int]) -> int:
+        """The token with which the template ends a reply."""
+        closing = self.encode(self.template.closing.strip())
+        between = self.encode(self.template.between.strip())
+        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(closing, between, strict=False))]
+        candidates = [token for token in shared if token in known]
+        candidates += reversed(closing) if len(shared) == len(closing) else closing
+        candidates += () if closing else between[:1]  # GLM's replies end where the next role begins
+        end = next((i for i in candidates if i in self.special or i in known), self.tokenizer.eos_token_id)
+        require(end is not None, "The tokenizer has no token that ends a reply. Give it an eos_token.")
+        return end
 
-    def set_date(self, day: date) -> None:
+    def _find_call_end(self) -> int:
+        question = QUESTION | {"tools": TOOLS}
+        closing = self.template.render([question, CALL], to_reply=False).rpartition(SAID)[2]
+        if self.end_id in self.encode(closing):
+            return self.end_id
+        if self.template.closing.strip():
+            candidates = self.encode(closing.strip())[-1:] if self.end_id in self.encode(self.template.closing) else ()
+        else:
+            after = self.template.render([question, CALL, RESULT]).rpartition(SAID)[2]
+            candidates = self.encode(after.removeprefix(closing).strip())[:1]
+        return next((token for token in candidates if token in self.special), self.end_id)
+
+    @property
+    def date(self) -> datetime.date:
+        return self.template.date
+
+    def set_date(self, day: datetime.date) -> None:
         """Some templates write today's date. A run keeps its first day, or a resume would change its prompts."""
-        self.date = day
-        self._render.cache_clear()
-
-    def _apply_template(self, pairs: tuple[tuple[str, str], ...], to_reply: bool = True) -> str:
-        messages = [{"role": role, "content": content} for role, content in pairs]
-        # transformers hands a template no function of ours, so the date goes into its text.
-        template = NOW.sub(
-            lambda call: f"{call[1]}{self.date.strftime(call[2])}{call[1]}", self.tokenizer.chat_template
-        )
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=to_reply
-            )
-        except TemplateError as error:
-            roles = ", ".join(role for role, _ in pairs)
-            raise UserError(f"The model's chat template refuses the roles {roles}: {brief(error)}") from error
+        self.template.set_date(day)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """Where the template has no system role, move the system text into the first user message."""
-        if self.has_system or messages[0]["role"] != "system":
-            return messages
-        return [{"role": "user", "content": "\n\n".join(m["content"] for m in messages[:2])}, *messages[2:]]
+        return self.template.adapt(messages)
+
+    def _encode(self, text: str) -> Ids:
+        return tuple(i for piece in text.split(BREAK) for i in self.tokenizer.encode(piece, add_special_tokens=False))
+
+    def encode_after(self, before: str, text: str) -> Ids:
+        """Alone, a text would get a space in front from some tokenizers."""
+        anchor = self.encode(before[-ANCHOR:])
+        joint = self._encode(before[-ANCHOR:] + text)
+        return joint[len(anchor) :] if joint[: len(anchor)] == anchor else self.encode(text)
+
+    # Prompts.
 
     def render(self, messages: list[Message]) -> str:
-        return self._render(tuple((message["role"], message["content"]) for message in self.adapt(messages)))
+        """The text that a reply to `messages` follows."""
+        return self._prompt(messages).replace(BREAK, "")
+
+    def _prompt(self, messages: list[Message]) -> str:
+        if (text := self.already_rendered(messages)) is not None:
+            return text
+        if not is_prefilled(messages):
+            return self.template.render(messages)
+        start = messages[-1]["content"]
+        if start.lstrip().startswith(THINK) or not start:  # as a finished reply, it could be dropped or wrapped
+            opener = self.template.opener
+            return self.template.render(messages[:-1]) + (supervision.after_opener(start, opener) if opener else start)
+        return self.template.render(messages, to_continue=True)
+
+    def already_rendered(self, messages: list[Message]) -> str | None:
+        """A prompt that is in this template's form already is used as it is. One in another form is an error."""
+        text = next((message["content"] for message in messages if message["role"] == "user"), "")
+        if not (RENDERED.match(text) or self._begins_as_prompts_do(text)):
+            return None
+        cue = self.template.shared_cue.removesuffix(THINK).strip()
+        require(
+            len(messages) == 1 and "tools" not in messages[0] and cue and cue in text,
+            f"A prompt is already written out with a chat template ({text[:40]!r}), and would be wrapped again. Give "
+            "its messages instead. Only a whole prompt in this model's own template, with no system prompt or tools "
+            "beside it, is used as it is.",
+        )
+        bos = self.tokenizer.bos_token or ""
+        return bos + text.removeprefix(bos) if self.template.render([QUESTION]).startswith(bos) else text
+
+    def _begins_as_prompts_do(self, text: str) -> bool:
+        first = self.encode(self.template.render([QUESTION]).partition(ASKED)[0])[:2]
+        return any(token in self.special and text.startswith(self.special[token]) for token in first)
 
     def context(self, messages: list[Message], previous: Turn | None = None) -> Ids:
         """The ids that a reply to `messages` follows.
 
-        If the text goes on from the previous turn's, so do the ids: a sampled reply need not tokenise the same again.
+        Where it can, it goes on from the previous turn's ids: a sampled reply need not tokenise the same again.
         """
-        text = self.render(messages)
-        if previous is not None and previous.ids:
-            before = self.render(previous.prompt) + previous.text[len(self.opener) :]
+        if previous is not None and previous.ids and (rest := self._after(previous, messages)) is not None:
+            return previous.context + self._body(previous.ids) + self.encode(rest)
+        return self.encode(self._prompt(messages))
+
+    def _after(self, previous: Turn, messages: list[Message]) -> str | None:
+        """The text that follows the previous reply. None if the view or the template changes what came before."""
+        written = self.decode(self._body(previous.ids))
+        with suppress(UserError):  # a template may refuse what the model wrote
+            text = self._prompt(messages)
+            before = self._prompt(previous.prompt) + written
             if text.startswith(before):
-                return previous.context + self._body(previous.ids) + self.encode(text[len(before) :])
-        return self.encode(text)
+                return text[len(before) :]
+        *history, reply = with_reply(previous.prompt, previous.reply)
+        if messages[: len(history) + 1] != [*history, reply]:
+            return None
+
+        # The template would write this reply otherwise. Stand-ins show what it puts after one of the same shape.
+        opener = self.template.opener
+        shape = [stand_in(message, ASKED, opener) for message in history]
+        reply = reply | {"content": END_THINK} if END_THINK in written else reply
+        text = self.template.render([*shape, stand_in(reply, SAID, opener), *messages[len(history) + 1 :]])
+        if not text.startswith(self.template.render(shape)) or (has_thought(reply) and THOUGHT + SAID not in text):
+            return None  # it drops earlier reasoning, as it will when the model is in use
+        _, found, rest = text.rpartition(SAID)
+        if "tool_calls" in reply:
+            stop = self.stop_text.search(rest)
+            return rest[stop.start() :] if found and stop else None
+        return rest.removeprefix(self.tail if written.endswith(self.tail) else "") if found else None
+
+    # Replies.
 
     def text(self, ids: Ids) -> str:
-        """A reply as the environment reads it. Special tokens stay, since a tag may be one."""
-        return self.opener + self._decode(self._body(ids))
+        """A reply, less what the template has every reply write. Special tokens stay, since a tag may be one."""
+        return self.decode(self._body(ids)).removesuffix(self.tail if self.tail.strip() else "")
+
+    def turn(self, prompt: list[Message], context: Ids, ids: Ids, **measures: Any) -> Turn:
+        """The turn that sampled `ids` make."""
+        text = self.text(ids)
+        if not (is_prefilled(prompt) or self._ends_within_reply(prompt)):
+            opener = self.template.opener
+            is_opened = opener and self.decode(context[-ANCHOR:]).endswith(opener)  # some do not, after a tool
+            text = opener + text if is_opened else text.removeprefix(self.template.header)
+        plain = text
+        for token in self._markers.intersection(self._body(ids)):
+            plain = plain.replace(self.special[token], "")
+        message = None
+        if tools := prompt[0].get("tools"):
+            message = self.calls.parse(text, self.decode(ids), self.decode(context[-ANCHOR:]), tools)
+        return Turn(
+            prompt=prompt,
+            text=text,
+            num_tokens=len(ids),
+            cut_off=ids[-1] not in self.stop_ids,
+            context=context,
+            ids=ids,
+            message=None if message == {"role": "assistant", "content": text} else message,
+            plain_text=None if plain == text else plain,
+            **measures,
+        )
+
+    def _ends_within_reply(self, prompt: list[Message]) -> bool:
+        """Whether the prompt came rendered, and does not end as the template's own do."""
+        text = self.already_rendered(prompt) if len(prompt) == 1 else None
+        return text is not None and not text.endswith(self.template.cue)
 
     def _body(self, ids: Ids) -> Ids:
         return ids[:-1] if ids[-1] in self.stop_ids else ids
@@ -103,12 +221,30 @@ class Chat:
         """A written conversation's replies, each with its stop token, in the contexts that sampling would give them."""
         spans = []
         previous = None
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and index:
-                body = message["content"]
-                if self.opener:
-                    body = body.removeprefix(self.opener if body.startswith(self.opener) else THINK)
-                span = Span(self.context(messages[:index], previous), (*self.encode(body), self.end_id))
-                previous = Turn(messages[:index], self.opener + body, context=span.context, ids=span.ids)
-                spans.append(span)
+        for place, message in enumerate(messages):
+            if message["role"] != "assistant" or not place:
+                continue
+            if message.get("weight") == 0:
+                previous = None
+                continue
+            history = messages[:place]
+            context = self.encode(self.template.render(history)) if is_prefilled(history) else None
+            context = context or self.context(history, previous)
+            span = Span(context, self._written_ids(history, message))
+            previous = (
+                None if is_prefilled(history) else Turn(history, "", context=context, ids=span.ids, message=message)
+            )
+            spans.append(span)
         return spans
+
+    def _written_ids(self, history: list[Message], reply: Message) -> Ids:
+        if stop := self.stop_text.search(reply["content"] + reply.get("reasoning_content", "")):
+            raise UserError(f"a reply holds {stop[0]}, which would end it there. Remove it: the template adds its own.")
+        cue, written = supervision.written(self.template, history, reply)
+        if self._ends_within_reply(history):
+            cue = history[0]["content"]
+            written = reply["content"] + self.tail
+        end = self.call_end_id if "tool_calls" in reply else self.end_id
+        body, found, _ = written.partition(self.decode((end,)))
+        body = body if found else body.removesuffix(self.template.closing)
+        return (*self.encode_after(cue, body), end)

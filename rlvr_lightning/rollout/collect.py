@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlvr_lightning.environments import Environment, Episode, Message, Task, Turn
+from rlvr_lightning.environments.messages import with_reply
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import json_line, write_jsonl
-from rlvr_lightning.rollout.endpoint import EndpointPlayer
 from rlvr_lightning.rollout.journal import Journal
-from rlvr_lightning.rollout.loop import play
-from rlvr_lightning.rollout.players import Player
+from rlvr_lightning.rollout.limits import FailureWatch, Limits
+from rlvr_lightning.rollout.loop import STRICT, play
+from rlvr_lightning.rollout.players import Answer, Desk, Player
 from rlvr_lightning.seeds import derive, seeded
 
 COMPARISONS = {
@@ -67,6 +68,7 @@ def collect(
     filters: Sequence[str] = (),
     seed: int = 0,
     chunk_size: int = 64,
+    limits: Limits = STRICT,
     progress: Callable[[int, int], object] = lambda done, count: None,
 ) -> Collected:
     """Play episodes and write those that pass every filter to `output`, as JSONL rows of `id` and `messages`.
@@ -77,6 +79,7 @@ def collect(
         settings: Plain data on whatever shapes the replies and rewards. A journal made with others is refused.
         count: Episodes to play, going round the tasks. By default, one for each.
         chunk_size: Episodes played side by side.
+        limits: An episode that fails within these is left out, and is played again by the next call.
         progress: Hears how many episodes are finished, and how many are wanted.
     """
     output = Path(output)
@@ -101,20 +104,27 @@ def collect(
         if not missing:
             _check_names(conditions, journal)
         progress(count - len(missing), count)
+        watch = FailureWatch()
         for first in range(0, len(missing), chunk_size):
             chunk = missing[first : first + chunk_size]
             episodes = {n: Episode(tasks[n % len(tasks)], derive(seed, n), journal.turns[n][:]) for n in chunk}
-            play(environment, _Recorder(player, journal, episodes), list(episodes.values()))
+            play(environment, _Recorder(player, journal, episodes), list(episodes.values()), limits)
             for number, episode in episodes.items():
-                values = {**episode.score.metrics, "reward": episode.score.reward}
-                journal.finish(number, {name: float(v) for name, v in values.items()}, _conversations(episode))
+                if not episode.error:
+                    values = {name: float(v) for name, v in episode.score.metrics.items()}
+                    values["reward"] = float(episode.score.reward)
+                    journal.finish(number, values, _conversations(episode), episode.turn_rewards)
+            watch.check_step([[episode] for episode in episodes.values()], limits.max_failed_share)
             if not first:
                 _check_names(conditions, journal)
             progress(count - len(missing) + first + len(chunk), count)
-        return _write(output, [journal.finished[number] for number in range(count)], conditions)
+        finished = {number: journal.finished[number] for number in range(count) if number in journal.finished}
+        if len(finished) < count:
+            log.warning(f"{count - len(finished)} of {count} episodes failed. Run again to play them once more.")
+        return _write(output, finished, conditions)
 
 
-class _Recorder(Player):
+class _Recorder(Player, Desk):
     """Writes each of a player's turns to the journal as soon as it is known."""
 
     def __init__(self, player: Player, journal: Journal, episodes: dict[int, Episode]) -> None:
@@ -122,25 +132,35 @@ class _Recorder(Player):
         self.journal = journal
         self.numbers = {id(episode): number for number, episode in episodes.items()}
 
-    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
-        turns: list[Turn | None] = [None] * len(episodes)
-        for place, turn in self._arrivals(environment, episodes):
-            turns[place] = turn
-            # A local model cannot carry on from text alone, and its seed brings the same turns back anyway.
-            if turn and not turn.ids:
-                self.journal.add_turn(self.numbers[id(episodes[place])], turn)
-        return turns
+    def desk(self, environment: Environment) -> Desk:
+        self.inner = self.player.desk(environment)
+        return self
 
-    def _arrivals(self, environment: Environment, episodes: Sequence[Episode]) -> Iterator[tuple[int, Turn | None]]:
-        if isinstance(self.player, EndpointPlayer):
-            return self.player.stream(environment, episodes)
-        return enumerate(self.player.reply(environment, episodes))
+    def submit(self, episode: Episode) -> None:
+        self.inner.submit(episode)
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def advance(self) -> list[Answer]:
+        answers = self.inner.advance()
+        for episode, turn in answers:
+            # A local model cannot carry on from text alone, and its seed brings the same turns back anyway.
+            if isinstance(turn, Turn) and not turn.ids:
+                self.journal.add_turn(self.numbers[id(episode)], turn)
+        return answers
 
 
 def _conversations(episode: Episode) -> list[list[Message]]:
     """The whole conversation if the player saw all of it; otherwise each turn as the player saw it."""
-    seen = [[*turn.prompt, {"role": "assistant", "content": turn.text}] for turn in episode.turns]
-    return seen[-1:] if all(part == episode.messages[: len(part)] for part in seen) else seen
+    seen = [with_reply(turn.prompt, turn.reply) for turn in episode.turns]
+    is_whole = all(part == seen[-1][: len(part)] for part in seen)
+    return [list(map(_for_sft, part)) for part in (seen[-1:] if is_whole else seen)]
+
+
+def _for_sft(message: Message) -> Message:
+    is_spoilt = any("error" in call for call in message.get("tool_calls", ()))
+    return message | {"weight": 0} if is_spoilt else message
 
 
 def _check_names(conditions: list[Filter], journal: Journal) -> None:
@@ -152,19 +172,23 @@ def _check_names(conditions: list[Filter], journal: Journal) -> None:
         )
 
 
-def _write(output: Path, records: list[dict[str, Any]], conditions: list[Filter]) -> Collected:
+def _write(output: Path, records: dict[int, dict[str, Any]], conditions: list[Filter]) -> Collected:
     rows = []
     kept = 0
     columns: dict[str, list[float]] = {}
-    for number, record in enumerate(records):
+    for number, record in records.items():
         for name, value in record["values"].items():
             columns.setdefault(name, []).append(value)
         if (parts := record["conversations"]) and all(condition(record["values"]) for condition in conditions):
             kept += 1
+            rewards = record.get("turn_rewards")
             for turn, messages in enumerate(parts):
-                rows.append({"id": f"{number:05d}" + (f"-{turn}" if len(parts) > 1 else ""), "messages": messages})
+                row = {"id": f"{number:05d}" + (f"-{turn}" if len(parts) > 1 else ""), "messages": messages}
+                row |= {"turn_rewards": rewards[turn : turn + 1] if len(parts) > 1 else rewards} if rewards else {}
+                if any(each["role"] == "assistant" and "weight" not in each for each in messages):
+                    rows.append(row)
     if not rows:
-        passes = [f"{sum(c(record['values']) for record in records)} pass {c.text}" for c in conditions]
+        passes = [f"{sum(c(record['values']) for record in records.values())} pass {c.text}" for c in conditions]
         require(conditions, "No episode has a reply. Raise the limit on an episode's tokens.")
         raise UserError(
             f"The filters keep none of the {len(records)} episodes ({', '.join(passes)}). "

@@ -1,17 +1,24 @@
 """A player behind an OpenAI-compatible endpoint."""
 
+import json
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import re
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 from urllib.parse import urlsplit
 
 from rlvr_lightning.environments import Environment, Episode, Message, Turn
+from rlvr_lightning.environments.call_format import as_plain_text, for_openai, malformed
+from rlvr_lightning.environments.failures import EpisodeError
+from rlvr_lightning.environments.messages import read_call, read_messages
 from rlvr_lightning.errors import UserError, import_extra, log, printable, require
-from rlvr_lightning.rollout.players import Player
+from rlvr_lightning.rollout.players import Answer, Desk, Player, seen
 
 SHORTEST_SECRET = 8  # a shorter key is a local server's placeholder; blanking it would garble replies
+POLL = 0.02  # seconds
+BROKEN = ("error", "abort", "insufficient_system_resource")  # as a finish_reason
+ABOUT_PROMPT = re.compile(r"(?i)content[_ ](filter|policy|management)|moderation|flagged|context[_ ]length")
 
 
 class EndpointPlayer(Player):
@@ -54,59 +61,55 @@ class EndpointPlayer(Player):
         self._openai = import_extra("openai", "endpoint")
         self._limit_name = "max_tokens"
 
-    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn]:
-        turns = dict(self.stream(environment, episodes))
-        return [turns[place] for place in range(len(episodes))]
+    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
+        return self.desk(environment).turns_of(episodes)
 
-    def stream(self, environment: Environment, episodes: Sequence[Episode]) -> Iterator[tuple[int, Turn]]:
-        """Each turn as it arrives, with its episode's place. After a failure, replies under way still come first."""
-        prompts = [environment.view(episode.messages) for episode in episodes]
-        failures: list[UserError] = []
-        stop = threading.Event()
+    def desk(self, environment: Environment) -> Desk:
+        return EndpointDesk(self, environment)
 
-        def ask(prompt: list[Message]) -> Turn | None:
-            try:
-                return None if stop.is_set() else self._ask(client, prompt)
-            except UserError as error:
-                failures.append(error)
-                stop.set()
-                return None
-
-        # The client holds the key, so it lives only for this call.
+    def client(self) -> Any:
         options = {"base_url": self.base_url, "max_retries": self.retries, "timeout": self.timeout}
-        with self._openai.OpenAI(api_key=self._key() or "none", **options) as client:
-            pool = ThreadPoolExecutor(self.concurrency)
-            try:
-                places = {pool.submit(ask, prompt): place for place, prompt in enumerate(prompts)}
-                for future in as_completed(places):
-                    if turn := future.result():
-                        yield places[future], turn
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
-        if failures:
-            raise failures[0]
+        return self._openai.OpenAI(api_key=self._key() or "none", **options)
 
-    def _ask(self, client: Any, prompt: list[Message]) -> Turn:
+    def ask(self, client: Any, prompt: list[Message]) -> Turn | EpisodeError:
+        """A reply, or why this prompt gets none. A fault that all prompts would meet is raised."""
+        outcome: Turn | EpisodeError
         for _ in range(self.retries + 1):
             try:
-                turn = self._read(prompt, self._request(client, prompt))
+                outcome = self._read(prompt, self._request(client, prompt))
+            except _Broken as broken:
+                outcome = self._lost(f"{broken.args[0]}. Try again later")
+                continue
+            except _Refused as refusal:
+                return self._lost(refusal.args[0])
             except (self._openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
+                if getattr(error, "status_code", 0) in (400, 403, 413) and ABOUT_PROMPT.search(str(error)):
+                    return self._lost(f"refused the prompt ({getattr(error, 'message', '')})")
                 problem = self._explain(error)
                 break
-            if turn.text or turn.cut_off:
-                return turn
+            if outcome.text or outcome.cut_off:
+                return outcome
         else:
-            log.warning("The endpoint keeps giving an empty reply to one prompt. It is scored as it is.")
-            return turn
+            if isinstance(outcome, Turn):
+                log.warning("The endpoint keeps giving an empty reply to one prompt. It is scored as it is.")
+            return outcome
         raise UserError(f"The endpoint {self.base_url} {problem}")  # unchained: the server's error may quote the key
+
+    def _lost(self, what: str) -> EpisodeError:
+        return EpisodeError(f"The endpoint {self.base_url} {self._quoted(what)}.")
+
+    def _quoted(self, text: str) -> str:
+        return printable(" ".join(self._hide_key(text).split())[:300])
 
     def _request(self, client: Any, prompt: list[Message]) -> Any:
         name = self._limit_name
-        options: dict[str, float] = {name: self.max_new_tokens}
+        options: dict[str, Any] = {name: self.max_new_tokens}
         if self.temperature is not None:
             options["temperature"] = self.temperature
+        if tools := prompt[0].get("tools"):
+            options["tools"] = tools
         try:
-            return client.chat.completions.create(model=self.model, messages=prompt, **options)
+            return client.chat.completions.create(model=self.model, messages=for_openai(prompt), **options)
         except self._openai.BadRequestError as error:
             # Some local servers know only the older name, and OpenAI's reasoning models only the newer.
             if name != "max_tokens" or "max_completion_tokens" not in str(error):
@@ -115,18 +118,31 @@ class EndpointPlayer(Player):
         return self._request(client, prompt)
 
     def _read(self, prompt: list[Message], response: Any) -> Turn:
+        if error := getattr(response, "error", None):  # OpenRouter's way, once it has begun to answer
+            raise _Broken(f"failed while it was answering ({error})")
         choice = response.choices[0]
-        text = (choice.message.content or "").strip()
-        thought = getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None)
-        if thought and "<think>" not in text.lower():
-            text = f"<think>{thought.strip()}</think>\n{text}"
+        if choice.finish_reason == "content_filter" or getattr(choice.message, "refusal", None):
+            raise _Refused("withheld its reply, by a content filter or a refusal")
+        if choice.finish_reason in BROKEN or getattr(choice, "error", None):
+            raise _Broken(f"broke off its reply ({getattr(choice, 'error', None) or choice.finish_reason})")
+        given = choice.message.model_dump(warnings=False)
+        parts = {name: given.get(name) for name in ("reasoning_content", "reasoning") if given.get(name)}
+        [read] = read_messages({"role": "assistant", "content": given["content"] or "", **parts}, "the reply")
+        text = read["content"].strip()
+        if "reasoning_content" in read and "<think>" not in text.lower():
+            text = f"<think>{read['reasoning_content'].strip()}</think>\n{text}"
+        text = self._hide_key(text)
+        message = None
+        if calls := [_call(each) for each in given.get("tool_calls") or ()]:
+            message = {"role": "assistant", "content": text, "tool_calls": calls}
+            text = as_plain_text([message], [])[0]["content"]
         tokens = int(getattr(response.usage, "completion_tokens", None) or 0)
-        return Turn(prompt, self._hide_key(text), tokens, cut_off=choice.finish_reason == "length")
+        return Turn(prompt, text, tokens, cut_off=choice.finish_reason == "length", message=message)
 
     def _explain(self, error: Exception) -> str:
         openai = self._openai
         name = self.api_key_env
-        if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+        if isinstance(error, openai.AuthenticationError):
             return f"refused the key in {name}. Check it." if self._key() else f"wants a key. Set {name}."
         if isinstance(error, openai.APITimeoutError):
             return f"did not answer within {self.timeout:g} seconds. Raise timeout, or lower concurrency."
@@ -135,9 +151,10 @@ class EndpointPlayer(Player):
         if not isinstance(error, openai.APIStatusError):
             return "did not answer with a chat completion. Check base_url, which usually ends in /v1."
         status = error.status_code
-        said = printable(" ".join(self._hide_key(error.message).split())[:300])
         fix = "Try again later, or lower concurrency" if status == 429 or status >= 500 else "Check the settings"
-        return f"failed with status {status} for the model {self.model!r} ({said}). {fix}."
+        if status == 403:
+            fix = f"Check that the key in {name} may use this model"
+        return f"failed with status {status} for the model {self.model!r} ({self._quoted(error.message)}). {fix}."
 
     def _key(self) -> str:
         key = os.environ.get(self.api_key_env, "").strip()
@@ -147,6 +164,55 @@ class EndpointPlayer(Player):
     def _hide_key(self, text: str) -> str:
         key = self._key()
         return text.replace(key, "[key]") if len(key) >= SHORTEST_SECRET else text
+
+
+class _Broken(Exception):
+    """A reply failed part-way, and is worth asking for again."""
+
+
+class _Refused(Exception):
+    """The server would say the same again."""
+
+
+class EndpointDesk(Desk):
+    """Each turn is handed over as it arrives. After a failure, the replies under way still come first."""
+
+    player: EndpointPlayer
+
+    def __init__(self, player: EndpointPlayer, environment: Environment) -> None:
+        super().__init__(player, environment)
+        self._client = player.client()  # it holds the key, so it lives only for this round
+        self._pool = ThreadPoolExecutor(player.concurrency)
+        self._asked: dict[Future[Turn | EpisodeError | None], Episode] = {}
+        self._failures: list[UserError] = []
+
+    def submit(self, episode: Episode) -> None:
+        self._asked[self._pool.submit(self._ask, seen(self.environment, episode))] = episode
+
+    def _ask(self, prompt: list[Message]) -> Turn | EpisodeError | None:
+        try:
+            return None if self._failures else self.player.ask(self._client, prompt)
+        except UserError as error:
+            self._failures.append(error)
+            return None
+
+    def advance(self) -> list[Answer]:
+        if self._failures and not self._asked:
+            raise self._failures[0]
+        done, _ = wait(self._asked, POLL, FIRST_COMPLETED)
+        outcomes = [(self._asked.pop(future), future.result()) for future in done]
+        return [(episode, outcome) for episode, outcome in outcomes if outcome]
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._client.close()
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return read_call(given)
+    except UserError as error:
+        return malformed(json.dumps(given.get("function")), str(error))
 
 
 def _is_address(url: str) -> bool:

@@ -1,14 +1,16 @@
 """Scoring any player on a set of tasks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlvr_lightning.environments import Environment, Episode, Task
 from rlvr_lightning.environments.base import Play
-from rlvr_lightning.errors import log, require
+from rlvr_lightning.errors import RunStopped, log, require
 from rlvr_lightning.files import write_json, write_jsonl
+from rlvr_lightning.rollout.limits import FailureWatch
 from rlvr_lightning.rollout.metrics import pass_at_k, summarize
 from rlvr_lightning.seeds import derive
 
@@ -39,7 +41,7 @@ def prediction(episode: Episode) -> dict[str, Any]:
         "cut_off": episode.cut_off,
         "reward": episode.score.reward,
         "metrics": episode.score.metrics,
-    }
+    } | ({"turn_rewards": episode.turn_rewards} if episode.turn_rewards else {})
 
 
 def evaluate(
@@ -48,25 +50,45 @@ def evaluate(
     tasks: list[Task],
     progress: Callable[[list[Episode], int], object] | None = None,
     chunk: int = CHUNK,
+    max_failed_share: float = 0.0,
+    watch: FailureWatch | None = None,
 ) -> Evaluation:
-    """One episode of each task, then the environment's own examination."""
+    """One episode of each task, then the environment's own examination. Failed episodes are only counted."""
     progress = progress or (lambda done, total: None)
     episodes: list[Episode] = []
     for start in range(0, len(tasks), chunk):
         progress(episodes, len(tasks))
         episodes += play([Episode(task, derive("evaluation", task["id"])) for task in tasks[start : start + chunk]])
     progress(episodes, len(tasks))
-    metrics = summarize(episodes)
+    (watch or FailureWatch()).check_set(episodes, max_failed_share)
+    failed = [{"id": each.task["id"], "error": each.error} for each in episodes if each.error]
+    episodes = [episode for episode in episodes if not episode.error]
+    metrics = summarize(episodes) | ({"failed": len(failed)} if failed else {})
     if over := sum(episode.out_of_room and not episode.num_tokens for episode in episodes):
         problem = f"{over} of {len(tasks)} prompts leave no room for a reply"
         require(over < len(tasks), f"{problem}. Raise --model.max_episode_tokens.")
         log.warning(f"{problem}, and count as unanswered. See --model.max_episode_tokens.")
         metrics["over_limit"] = over
-    more, files = environment.examine(play)
+    more, files = environment.examine(partial(_all_or_none, play))
+    files = files | ({"failed.jsonl": failed} if failed else {})
     return Evaluation(metrics | more, {"predictions.jsonl": list(map(prediction, episodes)), **files})
+
+
+def _all_or_none(play: Play, episodes: list[Episode]) -> list[Episode]:
+    """An examination counts on every episode, so those that fail get one more try."""
+    fresh = [replace(episode, turns=list(episode.turns)) for episode in episodes]
+    played = play(episodes)
+    if places := [place for place, episode in enumerate(played) if episode.error]:
+        for place, episode in zip(places, play([fresh[place] for place in places]), strict=True):
+            if episode.error:
+                raise RunStopped(episode.error)
+            played[place] = episode
+    return played
 
 
 def sample_pass_at_k(play: Play, tasks: list[Task], samples: int) -> dict[str, float]:
     """pass@k, from so many episodes of each task."""
     episodes = play([Episode(task, derive("pass", task["id"], sample)) for task in tasks for sample in range(samples)])
-    return pass_at_k([episodes[start : start + samples] for start in range(0, len(episodes), samples)])
+    groups = [episodes[start : start + samples] for start in range(0, len(episodes), samples)]
+    whole = [group for group in groups if not any(episode.error for episode in group)]
+    return pass_at_k(whole) if whole else {}

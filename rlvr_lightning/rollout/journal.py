@@ -10,6 +10,8 @@ from rlvr_lightning.environments import Turn
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.files import json_line, write_text
 
+PACE = ("data.concurrency", "data.time_limit", "data.max_failed_share")  # settings that shape no episode
+
 
 class Journal:
     """Reads what earlier runs left at `path`, and adds to it. Episodes are known by their number."""
@@ -27,6 +29,7 @@ class Journal:
         try:
             known = json.loads(header)
             changed = sorted(name for name in {*known, *settings} if known.get(name) != settings.get(name))
+            changed = [name for name in changed if name not in PACE]
             for line in lines[:-1]:
                 self._note(json.loads(line))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -35,11 +38,11 @@ class Journal:
         os.truncate(path, path.stat().st_size - len(lines[-1]))  # a kill may have torn the last line
 
     def add_turn(self, number: int, turn: Turn) -> None:
-        fields = {name: getattr(turn, name) for name in ("prompt", "text", "num_tokens", "cut_off")}
+        fields = {name: getattr(turn, name) for name in ("prompt", "text", "num_tokens", "cut_off", "message")}
         self._add({"episode": number, "turn": fields})
 
-    def finish(self, number: int, values: dict[str, float], conversations: list[Any]) -> None:
-        self._add({"episode": number, "values": values, "conversations": conversations})
+    def finish(self, number: int, values: dict[str, float], conversations: list[Any], rewards: list[float]) -> None:
+        self._add({"episode": number, "values": values, "conversations": conversations, "turn_rewards": rewards})
 
     def _add(self, record: dict[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
@@ -52,4 +55,5 @@ class Journal:
             self.turns[number].append(Turn(**record["turn"]))
         else:
             self.finished[number] = {name: record[name] for name in ("values", "conversations")}
+            self.finished[number]["turn_rewards"] = record.get("turn_rewards")
             self.turns.pop(number, None)

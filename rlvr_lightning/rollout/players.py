@@ -1,9 +1,18 @@
 """Whatever writes replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from rlvr_lightning.environments import Environment, Episode, Turn
+from rlvr_lightning.environments import Environment, Episode, Message, Turn
+from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.seeds import seeded
+
+Answer = tuple[Episode, Turn | EpisodeError | None]
+"""An episode and its next turn, or why the player has failed it. None if there is no room for a turn."""
+
+
+def seen(environment: Environment, episode: Episode) -> list[Message]:
+    """What the player is shown of the conversation."""
+    return environment.part_for(episode.task).view(episode.messages)
 
 
 class Player:
@@ -11,15 +20,45 @@ class Player:
         """The next turn of each episode, in answer to `environment.view(episode.messages)`; None if out of room."""
         raise NotImplementedError
 
-    def serve(self, environment: Environment, queue: list[Episode]) -> Iterator[tuple[Episode, Turn | None]]:
-        """Take episodes from `queue` and yield each with its next turn, until none is left. The caller may add more.
+    def desk(self, environment: Environment) -> "Desk":
+        """For one round of episodes. A player that can finish some replies before others has a kind of its own."""
+        return Desk(self, environment)
 
-        By default they go through `reply` in lock step.
-        """
-        while queue:
-            episodes = queue.copy()
-            queue.clear()
-            yield from zip(episodes, self.reply(environment, episodes), strict=True)
+
+class Desk:
+    """Where episodes ask for their next turn. This one puts all that wait through the player's `reply`."""
+
+    def __init__(self, player: Player, environment: Environment) -> None:
+        self.player = player
+        self.environment = environment
+        self._waiting: list[Episode] = []
+
+    def submit(self, episode: Episode) -> None:
+        self._waiting.append(episode)
+
+    def advance(self) -> list[Answer]:
+        """Do some work, and return the turns that it finished. There may be none yet."""
+        episodes = self._waiting
+        self._waiting = []
+        return list(zip(episodes, self.player.reply(self.environment, episodes), strict=True))
+
+    def close(self) -> None:
+        """Called whatever happens."""
+
+    def turns_of(self, episodes: Sequence[Episode]) -> list[Turn | None]:
+        """One turn of each episode, and then close."""
+        turns: dict[int, Turn | None] = {}
+        try:
+            for episode in episodes:
+                self.submit(episode)
+            while len(turns) < len(episodes):
+                for episode, turn in self.advance():
+                    if isinstance(turn, EpisodeError):
+                        raise turn
+                    turns[id(episode)] = turn
+        finally:
+            self.close()
+        return [turns[id(episode)] for episode in episodes]
 
 
 class SolverPlayer(Player):
@@ -29,9 +68,7 @@ class SolverPlayer(Player):
 
     def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn]:
         write = getattr(environment, self.method)
-        return [
-            Turn(environment.view(e.messages), write(e.task, e.replies, seeded(e.seed, len(e.turns)))) for e in episodes
-        ]
+        return [Turn(seen(environment, e), write(e.task, e.replies, seeded(e.seed, len(e.turns)))) for e in episodes]
 
 
 class RandomPlayer(SolverPlayer):

@@ -9,7 +9,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from rlvr_lightning.environments import Environment, Episode, Task, Turn
+from rlvr_lightning.environments import Environment, Episode, Message, Task, Turn
+from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.errors import UserError
 from rlvr_lightning.rollout.loop import unroll
 from rlvr_lightning.rollout.players import Player, RandomPlayer, SolverPlayer
@@ -42,8 +43,14 @@ def texts_of(environment: Environment, tasks: Sequence[Task]) -> list[str]:
         episodes = [Episode(task, seed) for seed, task in enumerate(tasks)]
         with suppress(*(() if isinstance(player, _Silent) else (UserError,))):  # solve and guess are optional
             unroll(environment, player, episodes)
-        texts += [message["content"] for episode in episodes for message in episode.messages]
+        texts += [text for episode in episodes for text in texts_in(episode.messages)]
     return texts
+
+
+def texts_in(messages: Sequence[Message]) -> list[str]:
+    """With the tools and their calls in the plain format."""
+    tools = messages[0].get("tools", ()) if messages else ()
+    return [message["content"] for message in as_plain_text(messages, tools)]
 
 
 def train_tokenizer(texts: Sequence[str], size: int) -> Any:

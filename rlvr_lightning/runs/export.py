@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from rlvr_lightning.engine import blueprint, vision
-from rlvr_lightning.engine.loading import load_model, load_tokenizer
+from rlvr_lightning.engine.loading import is_quantized, load_model, load_tokenizer
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import replacing, write_json
 from rlvr_lightning.runs.card import card
@@ -39,11 +39,15 @@ def export(
     with torch.random.fork_rng(devices=[]):
         if adapted or own_code:
             model = load_model(base, trust_remote_code=own_code)
+            if is_quantized(model) and not adapter:  # merged into its few bits, the adapter would be rounded away
+                model = model.dequantize().float()
             model = blueprint.empty_adapter(plan, model) if adapted else model
             blueprint.load_into(model, checkpoint["state_dict"])
         else:
             model = blueprint.model_of(plan, checkpoint["state_dict"])
     tokenizer = load_tokenizer(base, True) if own_code else blueprint.tokenizer_of(plan)
+    if own_code and "chat_template.jinja" in plan:  # the run's, with its chat_template_kwargs
+        tokenizer.chat_template = plan["chat_template.jinja"].numpy().tobytes().decode()
     if not adapter:
         model = model.merge_and_unload() if adapted else model
         if record.get("tower_left_out"):
@@ -59,7 +63,7 @@ def export(
     on_hub = on_hub if not adapted or Path(base).exists() else base
     history = checkpoint["callbacks"].get("GreedyEval", {}).get("history", {})
     with replacing(folder) as draft:
-        model.save_pretrained(draft, **({"save_embedding_layers": False} if adapter else {}))
+        model.save_pretrained(draft, **({"save_embedding_layers": blueprint.TABLES in plan} if adapter else {}))
         tokenizer.save_pretrained(draft)
         for name, data in blueprint.processor_of(plan).items():
             (draft / name).write_bytes(data)

@@ -11,15 +11,23 @@ from typing import Any
 import yaml
 
 import rlvr_lightning
-from rlvr_lightning.environments.rewards.loading import foreign_code
+from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
+from rlvr_lightning.environments.sandbox import READY_MADE_TOOLS
 from rlvr_lightning.errors import UserError, import_extra, log, require
 from rlvr_lightning.files import replacing
 from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.export import export
 
 PROJECT = "rlvr-lightning"
+MAX_SPACE_BYTES = 10**9
 SOURCES = ("train_file", "dev_file", "test_file", "dataset", "dataset_config", "dev_split")
-EXTRAS = {"gym": "ReasoningGym", "math": "math_verify"}  # each with the word in the settings that calls for it
+EXTRAS = {  # each with the word in the settings that calls for it
+    "gym": "ReasoningGym",
+    "math": "math_verify",
+    "openenv": "OpenEnv",
+    "textarena": "TextArena",
+    "verifiers": "Verifiers",
+}
 APP = '''\
 """The page of `rlvr-lightning play`, for the model in this folder."""
 
@@ -83,6 +91,7 @@ def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False)
         if licence := metadata.distribution(PROJECT).read_text("licenses/LICENSE"):
             (draft / "rlvr_lightning" / "LICENSE").write_text(licence, encoding="utf-8")
         export(checkpoint, draft / "model", trusted=trusted)
+        _warn_of_hosting(draft)
         files = {
             "README.md": README.format(front=yaml.safe_dump(front, sort_keys=False)),
             "app.py": APP,
@@ -96,6 +105,15 @@ def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False)
             (draft / name).write_text(text, encoding="utf-8")
 
 
+def _warn_of_hosting(draft: Path) -> None:
+    log.warning("Hosting a Gradio Space on the Hub needs a paid plan. `python app.py` runs it on any machine.")
+    if (size := sum(file.stat().st_size for file in draft.rglob("*") if file.is_file())) > MAX_SPACE_BYTES:
+        log.warning(
+            f"The Space has {size / 1e9:.1f} GB, and the Hub is reported to take 1 GB. Push model/ to a model repo, "
+            "leave it out of the Space, and put that repo's name in config.yaml as model_name_or_path."
+        )
+
+
 def _requirements(settings: str) -> list[str]:
     markers = [f"extra == '{extra}'" for extra, word in EXTRAS.items() if word in settings]
     lines = [line.replace('"', "'") for line in metadata.requires(PROJECT) or []]
@@ -106,9 +124,12 @@ def _requirements(settings: str) -> list[str]:
 def _carry(value: Any, draft: Path, needs: set[str]) -> Any:
     """Bring along the code and the files that settings name, and change the settings to name the copies."""
     if isinstance(value, dict):
-        names = foreign_code(value) + ([value["class_path"]] if "class_path" in value else [])
+        names = reward_names(value.get("rewards")) + reward_names(value.get("tools"))
+        names += [
+            value[key] for key in ("class_path", "environment_factory", "agent") if isinstance(value.get(key), str)
+        ]
         for name in names:
-            if ".py:" not in name:
+            if ".py:" not in name and name not in (*READY_MADE, *READY_MADE_TOOLS):
                 _carry_module(name.replace(":", ".").partition(".")[0], draft, needs)
         value.update({key: _carry(item, draft, needs) for key, item in value.items()})
     elif isinstance(value, list):

@@ -18,7 +18,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 import lightning.pytorch as pl
 
 from rlvr_lightning.datamodules import ReasoningGymDataModule
-from rlvr_lightning.environments.rewards.loading import foreign_code
+from rlvr_lightning.environments import Mix
+from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
 from rlvr_lightning.moved import MOVED
 
 OURS = ("callbacks", "datamodules", "environments", "modules")  # each with all the classes of its `__all__`
@@ -85,6 +86,8 @@ class ConfigReview:
             hint = hints.get(name, object)
             if found := _named_code(kind, name, value):
                 self.foreign += found
+            elif issubclass(kind, Mix) and name == "environments" and _is_by_name(value):
+                value = {part: self._instance(item, f"{key}.{part}") for part, item in value.items()}
             elif not _is_plain(hint):
                 value = self._instance(value, key)
             elif _hides_class(value, hint):
@@ -143,13 +146,18 @@ def _named_code(kind: type, name: str, value: Any) -> list[str]:
                 return [f"reasoning-gym with the settings {value}"]
         elif str(name).endswith("_file") and value:
             return [f"reasoning-gym on the tasks of {value}"]
-    if name == "rewards" and not isinstance(value, list):  # the parser might read it as YAML, or as a file's name
+    if name == "rewards" and not isinstance(
+        value, list | None
+    ):  # the parser might read it as YAML, or as a file's name
         return [f"the rewards {value}"]
+    if name in ("tools", "environment_factory") and value:
+        return [f"the {name} {value}"]
     return _rewards({name: value})
 
 
 def _rewards(arguments: dict[str, Any]) -> list[str]:
-    return [f"the reward {name}" for name in foreign_code(arguments)]
+    harmless = READY_MADE.keys() - {"code_tests"}  # the model's code runs only where the user has said so
+    return [f"the reward {name}" for name in reward_names(arguments.get("rewards")) if name not in harmless]
 
 
 def _find(name: str) -> type | None:
@@ -180,6 +188,10 @@ def _parts(hint: Any) -> list[Any]:
     if get_origin(hint) is Literal:
         return [str]
     return [get_origin(hint) or hint, *(part for each in get_args(hint) if each is not ... for part in _parts(each))]
+
+
+def _is_by_name(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(item, dict) for item in value.values())
 
 
 def _is_plain(hint: Any) -> bool:

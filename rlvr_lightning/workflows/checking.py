@@ -6,21 +6,28 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
-from rlvr_lightning.environments import Environment, Episode, Message, Task
+from rlvr_lightning.engine.scoring import Trace
+from rlvr_lightning.environments import Episode, Mix, Task
+from rlvr_lightning.environments.base import has_worlds
+from rlvr_lightning.environments.messages import transcript
 from rlvr_lightning.errors import printable, require
 from rlvr_lightning.modules import PolicyGradient
 from rlvr_lightning.modules.model import ModelModule
+from rlvr_lightning.modules.sft import trace_of_conversation
 from rlvr_lightning.modules.step import Group, episodes_of, equal_rewards
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.metrics import means
+from rlvr_lightning.rollout.players import seen
 from rlvr_lightning.seeds import derive, seeded
 from rlvr_lightning.workflows.loading import evaluation_limit, load_weights
+from rlvr_lightning.workflows.own_answers import unearnable
 
 MEASURED = 500  # prompts of each split whose tokens are counted
 GENERATED = 32  # fewer of those that have to be made, since a generator can be slow
 SHOWN = 3
-SHOWN_CHARACTERS = 2000
+SHOWN_CHARACTERS = 4000
 TRIALS = 4
+MARKS = "⟦", "⟧"  # around the tokens that SFT trains on
 
 
 @dataclass
@@ -62,26 +69,33 @@ def check(module: ModelModule, data: EnvironmentDataModule, tasks: int = 4) -> C
     train = _training_tasks(data, tasks)
     dev = data.dev_tasks[:MEASURED]
     if isinstance(module, PolicyGradient):
-        _look_at_prompts(report, module, data.environment, {"training": train, "dev": dev})
+        _look_at_prompts(report, module, data, {"training": train, "dev": dev})
+        report.problems += unearnable(data.environment, train + dev)
         _play(report, module, data, train[:tasks], module.group_size, module.temperature, module.max_new_tokens)
         report.problems += _signal(report.groups, module.max_new_tokens)
     else:
         _look_at_conversations(report, module, train)
-        _look_at_prompts(report, module, data.environment, {"dev": dev})
+        _look_at_prompts(report, module, data, {"dev": dev})
         _play(report, module, data, dev[:tasks], size=1, temperature=0.0, limit=evaluation_limit(module))
+    report.problems += _failing_tools(episodes_of(report.groups))
     report.problems += _chance(data, report.groups)
     return report
 
 
 def _look_at_prompts(
-    report: Checked, module: ModelModule, environment: Environment, splits: dict[str, list[Task]]
+    report: Checked, module: ModelModule, data: EnvironmentDataModule, splits: dict[str, list[Task]]
 ) -> None:
-    first = next(iter(splits.values()))[0]
-    report.show(f"The prompt of {first['id']}, as the model sees it", module.chat.render(_prompt(environment, first)))
-    for split, tasks in splits.items():
-        lengths = [len(module.chat.context(_prompt(environment, task))) for task in tasks]
+    environment = data.environment
+    for number, (split, tasks) in enumerate(splits.items()):
+        has_state = any(has_worlds(type(environment.part_for(task))) for task in tasks)
+        episodes = [Episode(task) for task in tasks[: SHOWN if has_state else None]]  # a world may be costly to open
+        loop.unroll(environment, None, episodes, data.limits.strict)
+        contexts = [module.chat.context(seen(environment, episode)) for episode in episodes]
+        if number == 0:
+            report.show(f"The prompt of {tasks[0]['id']}, as the model sees it", module.chat.decode(contexts[0]))
+        lengths = list(map(len, contexts))
         report.problems += _over_limit(f"{split} prompts", [length + 1 for length in lengths], module.episode_limit)
-        report.lines.append(f"{len(tasks)} {split} prompts have {min(lengths)} to {max(lengths)} tokens.")
+        report.lines.append(f"{len(episodes)} {split} prompts have {min(lengths)} to {max(lengths)} tokens.")
 
 
 def _play(
@@ -97,8 +111,8 @@ def _play(
     for place, task in enumerate(tasks):
         report.groups.append([Episode(task, derive(data.seed, "check", place, sample)) for sample in range(size)])
     with module.player(temperature, limit) as player:
-        loop.play(data.environment, player, episodes_of(report.groups))
-    _show_episodes(report, data.environment)
+        loop.play(data.environment, player, episodes_of(report.groups), data.limits.strict)
+    _show_episodes(report)
     if _frozen(tasks) != before:
         report.problems.append(
             "The environment changes its task, which a group's episodes share. Leave the task as it is."
@@ -111,18 +125,29 @@ def _training_tasks(data: EnvironmentDataModule, count: int) -> list[Task]:
     return data.first_train_tasks(max(count, GENERATED))
 
 
-def _prompt(environment: Environment, task: Task) -> list[Message]:
-    episode = Episode(task)
-    loop.begin(environment, episode)
-    return environment.view(episode.messages)
+def _marked(module: ModelModule, trace: Trace) -> str:
+    """Turns that go on from one another's ids are one text."""
+    decode = module.chat.decode
+    text = ""
+    done: tuple[int, ...] = ()
+    for context, ids in trace:
+        if context[: len(done)] != done:
+            text += "\n\n(The next reply has a context of its own.)\n"
+            done = ()
+        done_before = len(done)
+        done = context + ids
+        text += f"{decode(context[done_before:])}{MARKS[0]}{decode(ids)}{MARKS[1]}"
+    return text
 
 
 def _look_at_conversations(report: Checked, module: ModelModule, tasks: list[Task]) -> None:
     reply_limit = evaluation_limit(module)
-    traces = [module.chat.spans(task["messages"]) for task in tasks]
-    decode = module.chat.tokenizer.decode
-    report.show(f"The first context of {tasks[0]['id']}, which has no loss", decode(list(traces[0][0].context)))
-    report.show("The reply that is trained on", decode(list(traces[0][0].ids)))
+    traces = [trace_of_conversation(module.chat, task) for task in tasks]
+    kinds = [{key for message in task["messages"] for key in message} for task in tasks]
+    richest = max(range(len(tasks)), key=lambda place: len(kinds[place]))  # with tools, reasoning or weights
+    for place in sorted({0, richest}):
+        title = f"{tasks[place]['id']} as the model sees it. Only what is within {MARKS[0]} {MARKS[1]} is trained on"
+        report.show(title, _marked(module, traces[place]))
     lengths = [max(len(span.context) + len(span.ids) for span in trace) for trace in traces]
     report.problems += _over_limit("conversations", lengths, module.episode_limit)
     replies = [len(span.ids) for trace in traces for span in trace]
@@ -162,6 +187,9 @@ def _chance(data: EnvironmentDataModule, groups: list[Group]) -> Iterator[str]:
     environment = data.environment
     tasks = [group[0].task for group in groups]
     episodes = episodes_of(groups)
+    if isinstance(environment, Mix) or has_worlds(type(environment)):
+        yield from _chance_in_worlds(data, [group[0] for group in groups])
+        return
     heard = [(e.task, e.replies[:n]) for e in episodes for n in range(1, min(len(e.turns) + 1, environment.max_turns))]
     questions: dict[str, Callable[[], object]] = {
         "make_task": partial(data.train_tasks, 0),
@@ -179,18 +207,34 @@ def _chance(data: EnvironmentDataModule, groups: list[Group]) -> Iterator[str]:
             yield f"{type(environment).__name__}.{name} is not deterministic, so runs cannot be repeated. {fix}"
 
 
+def _chance_in_worlds(data: EnvironmentDataModule, episodes: list[Episode]) -> Iterator[str]:
+    """Give new worlds the same replies."""
+    again = [replace(episode, turns=list(episode.turns)) for episode in episodes if not episode.out_of_room]
+    before = _frozen([(episode.messages, episode.score.reward) for episode in again])
+    loop.score(data.environment, again, data.limits.strict)
+    if _frozen([(episode.messages, episode.score.reward) for episode in again]) != before:
+        yield "The same replies get other answers a second time, so runs cannot be repeated. Put any seed in the task."
+
+
+def _failing_tools(episodes: list[Episode]) -> Iterator[str]:
+    results = [each["content"] for episode in episodes for each in episode.messages if each["role"] == "tool"]
+    if results and all(text.startswith("Error") for text in results):
+        yield f"All {len(results)} tool calls failed, the first with: {results[0][:200]}"
+
+
 def _frozen(value: object) -> str:
     return json.dumps(value, default=str)
 
 
-def _show_episodes(report: Checked, environment: Environment) -> None:
+def _show_episodes(report: Checked) -> None:
     episodes = episodes_of(report.groups)
     ranked = sorted(episodes, key=lambda episode: -episode.score.reward)
     for place in sorted({(len(ranked) - 1) * i // (SHOWN - 1) for i in range(SHOWN)}):  # best, middle and worst
         episode = ranked[place]
-        messages = episode.messages[len(environment.start(episode.task)) - 1 :]
+        replies = [place for place, message in enumerate(episode.messages) if message["role"] == "assistant"]
+        messages = episode.messages[max(0, min(replies[-len(episode.turns) :], default=0) - 1) :]
         title = f"{episode.task['id']}: reward {episode.score.reward:.3g}" + (", cut off" if episode.cut_off else "")
-        report.show(title, "\n".join(f"[{message['role']}] {message['content']}" for message in messages))
+        report.show(title, transcript(messages, episode.turn_rewards))
     report.lines.append("\nRewards:")
     for group in report.groups:
         rewards = " ".join(f"{episode.score.reward:.3g}" for episode in group)

@@ -24,7 +24,14 @@ from rlvr_lightning.workflows.settings import Settings
 GENERATED_COUNT = 200
 MAX_COUNT = 1_000_000
 PACE = ("api_key_env", "concurrency", "retries", "timeout")  # an endpoint's settings that do not shape its replies
-MODEL_SETTINGS = ("model_name_or_path", "adapter", "quantization", "max_new_tokens", "max_episode_tokens")
+MODEL_SETTINGS = (
+    "model_name_or_path",
+    "adapter",
+    "quantization",
+    "max_new_tokens",
+    "max_episode_tokens",
+    "chat_template_kwargs",
+)
 
 
 def collect(
@@ -68,6 +75,7 @@ def collect(
             count=count,
             filters=filters,
             seed=data.seed,
+            limits=data.limits,
             progress=lambda done, total: shown.update(done - shown.n),
         )
 

@@ -69,7 +69,6 @@ def export(
                 hub.upload(folder, repo_id, f"Weights of step {checkpoint['global_step']}")
             except Exception as error:
                 written = f"Wrote {output}. " if output else ""
-                raise UserError(
-                    f"{written}The push to {repo_id} failed: {hub.reason(error)}. Run the command again."
-                ) from error
+                fix = hub.AFTER_REFUSAL if hub.is_refusal(error) else "Run the command again."
+                raise UserError(f"{written}The push to {repo_id} failed: {hub.reason(error)}. {fix}") from error
     return Exported(Path(output) if output else None, repo_id)

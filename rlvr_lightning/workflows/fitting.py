@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rlvr_lightning.callbacks import Checkpoints, GreedyEval
 from rlvr_lightning.modules.model import ours
 from rlvr_lightning.runs.folder import BEST, LAST
+from rlvr_lightning.workflows.carrying_on import require_same_run
 from rlvr_lightning.workflows.running import callback_of, running, write_config
 from rlvr_lightning.workflows.settings import Settings
 
@@ -47,6 +48,7 @@ class Announce(Callback):
 
 def fit(settings: Settings) -> Fitted | None:
     """Train, or carry a run on. Only rank zero gets the result."""
+    require_same_run(settings)
     module = settings.module
     data = settings.data
     data.setup("fit")

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrain
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import replacing
-from rlvr_lightning.rollout.vocabulary import MIN_SIZE, texts_of, train_tokenizer
+from rlvr_lightning.rollout.vocabulary import MIN_SIZE, texts_in, texts_of, train_tokenizer
 
 TASKS = 200  # that the tokenizer learns from
 MAX_WEIGHTS = 500_000_000
@@ -113,7 +113,7 @@ def _texts(data: EnvironmentDataModule) -> list[str]:
     """From training tasks alone."""
     tasks = data.first_train_tasks(TASKS)
     if isinstance(data, ConversationDataModule):
-        return [message["content"] for task in tasks for message in task["messages"]]
+        return [text for task in tasks for text in texts_in(task["messages"])]
     return texts_of(data.environment, tasks)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import yaml
 
+from rlvr_lightning.callbacks.saving import SIGNALS
 from rlvr_lightning.files import write_text
 from rlvr_lightning.runs.folder import MODEL
 from rlvr_lightning.workflows.collecting import collect_as_set
@@ -74,10 +75,8 @@ class Job:
     def _run_apart(self) -> int:
         """Lightning starts further ranks by running the process's own command line again."""
         with subprocess.Popen([sys.executable, "-m", "rlvr_lightning", *self.arguments]) as child:
-            before = {
-                signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),  # a terminal tells the child itself
-                signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-            }
+            before = {number: signal.signal(number, lambda got, _: child.send_signal(got)) for number in SIGNALS}
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal tells the child itself, and twice means at once
             try:
                 code = child.wait()
             finally:

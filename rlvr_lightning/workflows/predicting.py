@@ -8,9 +8,12 @@ from pathlib import Path
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows, read_text
 from rlvr_lightning.datamodules.reading.text import Row
-from rlvr_lightning.environments import Environment, Episode, Message, Task
+from rlvr_lightning.environments import Environment, Episode, Message, Task, ToolEnvironment, World
+from rlvr_lightning.environments.adapters.trl import FactoryPrompts
+from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.cells import find_column, free_id
-from rlvr_lightning.environments.prompt import PROMPT_COLUMNS, Prompts, opening_messages, read_prompt
+from rlvr_lightning.environments.prompt import PROMPT_COLUMNS, Prompts, ToolPrompts, opening_messages, read_prompt
+from rlvr_lightning.environments.tools import ToolWorld
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import write_jsonl
 from rlvr_lightning.meters import meter
@@ -29,6 +32,7 @@ class Prediction:
     completion: str  # the last reply
     num_tokens: int
     cut_off: bool
+    turn_rewards: Sequence[float] = ()  # where the environment has worlds that give any
 
 
 def predict(
@@ -60,18 +64,19 @@ def predict(
     with playing(module, temperature, limit) as player, meter("prompt", len(episodes)) as shown:
         for start in range(0, len(episodes), module.sample_batch_size):
             chunk = episodes[start : start + module.sample_batch_size]
-            loop.unroll(environment, player, chunk)
+            loop.unroll(environment, player, chunk, data.limits.strict if data else loop.STRICT)
             shown.update(len(chunk))
     if unanswered := sum(not episode.num_tokens for episode in episodes):
         problem = f"{unanswered} of {len(episodes)} prompts leave no room for a reply"
         require(unanswered < len(episodes), f"{problem}. Shorten them, or raise --model.max_episode_tokens.")
         log.warning(f"{problem}, and get an empty one. See --model.max_episode_tokens.")
     predictions = [
-        Prediction(episode.task["id"], episode.messages, episode.replies[-1], episode.num_tokens, episode.cut_off)
-        for episode in episodes
+        Prediction(each.task["id"], each.messages, each.replies[-1], each.num_tokens, each.cut_off, each.turn_rewards)
+        for each in episodes
     ]
     if output is not None:
-        write_jsonl(output, map(asdict, predictions))
+        rows = [{name: value for name, value in asdict(each).items() if value != []} for each in predictions]
+        write_jsonl(output, rows)
     return predictions
 
 
@@ -87,6 +92,23 @@ class _Questions(Environment):
 
     def start(self, task: Task) -> list[Message]:
         return opening_messages(task["prompt"], self.system_prompt)
+
+
+class _ToolQuestions(_Questions):
+    """The same, with the tools of the run's environment."""
+
+    def __init__(self, own: ToolPrompts | ToolEnvironment, columns: Sequence[str]) -> None:
+        super().__init__(getattr(own, "system_prompt", None), columns)
+        self.own = own
+        self.max_turns = own.max_turns
+
+    def parse_task(self, row: Row) -> Task:
+        if isinstance(self.own, FactoryPrompts):
+            return self.own.unscored_task(row)
+        return super().parse_task(row)
+
+    def open(self, task: Task) -> World:
+        return self.own.open(task) if isinstance(self.own, ToolPrompts) else ToolWorld(self, task, self.own.toolbox)
 
 
 def _check_output(output: Path, prompts: object) -> None:
@@ -113,6 +135,8 @@ def _read_tasks(
     own = data.environment if data else None
     columns = (*own.prompt_columns, "prompt") if isinstance(own, Prompts) else PROMPT_COLUMNS
     environment: Environment = _Questions(getattr(own, "system_prompt", None), (*columns, "messages"))
+    if isinstance(own, ToolPrompts | ToolEnvironment):
+        environment = _ToolQuestions(own, (*columns, "messages"))
     if own and not isinstance(own, Prompts) and find_column(rows[0][1], *columns, "messages") is None:
         environment = own
     tasks: dict[str, Task] = {}
@@ -120,7 +144,8 @@ def _read_tasks(
         name = free_id(row, stem, tasks)
         try:
             tasks[name] = {**environment.parse_task(row), "id": name}
-            environment.start(tasks[name])
+            if not has_worlds(type(environment.part_for(tasks[name]))):
+                environment.start(tasks[name])
         except KeyError as error:
             raise UserError(f"{where}: the row has no `prompt`, and no {error}. Add one of them.") from error
         except (TypeError, ValueError) as error:

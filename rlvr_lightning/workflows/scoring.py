@@ -1,14 +1,16 @@
 """Scoring replies that are already written, with no model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Episode, Turn
+from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.environments.cells import row_id
+from rlvr_lightning.environments.messages import read_messages
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.metrics import summarize
@@ -49,15 +51,14 @@ def score(
             "and --data.dev_size null.",
         )
         require(not episodes[name].turns, f"{where}: the id {name!r} is repeated. Keep one prediction for each task.")
-        episodes[name].turns = _turns(where, row, data.environment.max_turns > 1)
+        episodes[name].turns = _turns(where, row, data.environment.part_for(episodes[name].task).max_turns > 1)
     missing = [episode for episode in episodes.values() if not episode.turns]
     if missing:
         example = missing[0].task["id"]
         log.warning(f"{len(missing)} of {len(episodes)} tasks have no prediction and count as wrong, like {example}.")
     for episode in episodes.values():
         episode.turns = episode.turns or [Turn([], "")]
-        loop.begin(data.environment, episode)
-    loop.score(data.environment, list(episodes.values()))
+    loop.score(data.environment, list(episodes.values()), data.limits.strict)
     return Scored(split, summarize(list(episodes.values())) | {"missing": len(missing)})
 
 
@@ -78,14 +79,19 @@ def _split_with(data: EnvironmentDataModule, task_id: str) -> Literal["dev", "te
 def _turns(where: str, row: dict[str, Any], several: bool) -> list[Turn]:
     try:
         if (several or "completion" not in row) and "messages" in row:
-            replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
-            replies = replies if several else replies[-1:]
+            replies = [each for each in read_messages(row["messages"], "messages") if each["role"] == "assistant"]
+            replies = replies[-int(row.get("num_turns") or 0) :] if several else replies[-1:]
         else:
-            replies = [row["completion"] or ""]
+            replies = [{"role": "assistant", "content": row["completion"] or ""}]
         count = float(row.get("num_tokens") or 0)
-        if not replies or not all(isinstance(reply, str) for reply in replies) or count < 0 or not count.is_integer():
+        if not (replies and isinstance(replies[-1]["content"], str) and count >= 0 and count.is_integer()):
             raise ValueError
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{where}: a prediction needs text in `completion`; `num_tokens` is a whole number.") from error
-    turns = [Turn([], reply) for reply in replies[:-1]]
-    return [*turns, Turn([], replies[-1], int(count), cut_off=row.get("cut_off") in (True, "true", "True", "TRUE"))]
+    *turns, last = (
+        Turn([], as_plain_text([reply], [])[0]["content"], message=reply if "tool_calls" in reply else None)
+        for reply in replies
+    )
+    return [*turns, replace(last, num_tokens=int(count), cut_off=row.get("cut_off") in (True, "true", "True", "TRUE"))]

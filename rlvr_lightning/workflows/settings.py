@@ -18,7 +18,7 @@ from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_config
 from rlvr_lightning.engine.loading import native_bf16
-from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.errors import UserError, log, place_in_user_code, require
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.runs.checkpoints import KEY, without_secrets
 from rlvr_lightning.runs.folder import LAST
@@ -49,7 +49,8 @@ def parse(parser: ArgumentParser, argv: list[str]) -> Namespace:
 def _refuse(parser: ArgumentParser, error: Exception) -> NoReturn:
     lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
     lines = [line[:300] for line in lines if not re.search(r"NoneType|^(Subtypes|Errors|Given value)", line)]
-    raise UserError(f"{without_secrets(' '.join(lines[:6]))}\nSee: {parser.prog} --help") from error
+    lines = lines[:6] + ([f"({place})"] if (place := place_in_user_code(error.__cause__)) else [])
+    raise UserError(f"{without_secrets(' '.join(lines))}\nSee: {parser.prog} --help") from error
 
 
 class Settings(LightningCLI):

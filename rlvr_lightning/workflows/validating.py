@@ -50,8 +50,14 @@ def _without_trainer(settings: Settings) -> Validated:
     folder = new_folder(settings.config.trainer.default_root_dir, settings.command)
     try:
         with meter("episode", len(tasks)) as shown:
-            play = partial(loop.play, data.environment, player)
-            result = evaluate(data.environment, play, tasks, lambda done, total: shown.update(len(done) - shown.n))
+            play = partial(loop.play, data.environment, player, limits=data.limits)
+            result = evaluate(
+                data.environment,
+                play,
+                tasks,
+                progress=lambda done, total: shown.update(len(done) - shown.n),
+                max_failed_share=data.limits.max_failed_share,
+            )
     except BaseException:
         folder.rmdir()
         raise

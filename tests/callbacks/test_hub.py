@@ -9,8 +9,10 @@ from safetensors.torch import load
 from sharing import config, succeeds
 from transformers import AutoModelForCausalLM
 
+from rlvr_lightning import UserError
 from rlvr_lightning.callbacks import HubPush, hub_push
 from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
+from rlvr_lightning.runs.hub import download
 
 RUN = Path("runs/fit-1")
 
@@ -117,3 +119,32 @@ def test_an_adapter_names_its_hub_base_and_takes_the_place_of_a_merged_push(cli,
 def test_a_checkpoint_that_is_not_on_the_hub(cli, name):
     code, _, err = cli("validate", "--ckpt_path", name)
     assert code == 2 and "hf://" in err
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"), [(429, "Try again later"), (503, "Try again later"), (401, "hf auth login")]
+)
+def test_a_failing_hub_never_gives_an_older_checkpoint(hub, monkeypatch, status, advice):
+    hub.files["me/model"], hub.private["me/model"] = {"last.ckpt": b"step 100"}, False
+    assert download("hf://me/model/last.ckpt").read_bytes() == b"step 100"
+    with pytest.raises(UserError, match="no such file"):
+        download("hf://me/model/best.ckpt")
+    with pytest.raises(UserError, match="no such repo"):
+        download("hf://me/other/last.ckpt")
+    hub.answer = lambda *_: (status, {"error": "Come back at noon"})
+    with pytest.raises(UserError, match=rf"status {status}.*{advice}"):
+        download("hf://me/model/last.ckpt")
+
+
+def test_a_full_quota_is_not_taken_for_an_outage(cli, hub, model_folder):
+    answer, tries = hub.answer, []
+
+    def full(method, path, *rest):
+        if path.endswith("commit/main"):
+            tries.append(path)
+            return 403, {"error": "Private storage is used up"}
+        return answer(method, path, *rest)
+
+    hub.answer = full
+    text = succeeds(cli("fit", "--config", config(model_folder()), "--hub.repo_id", "model"))
+    assert "Private storage is used up" in text and "super_squash_history" in text and len(tries) == 1

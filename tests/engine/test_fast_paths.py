@@ -7,7 +7,7 @@ import torch
 from engines import DEVICES, forest, ids, sample
 from tiny import make_model, relative_gap
 
-from rlvr_lightning.engine.loading import add_lora
+from rlvr_lightning.engine.adapters import add_lora
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import Request, weights
 from rlvr_lightning.engine.scoring import Span

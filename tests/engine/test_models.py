@@ -16,8 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from rlvr_lightning import UserError
 from rlvr_lightning.configs import find_config
+from rlvr_lightning.engine.adapters import add_lora
 from rlvr_lightning.engine.budget import GIB, gpu_budget
-from rlvr_lightning.engine.loading import add_lora, load_model
+from rlvr_lightning.engine.loading import load_model
 from rlvr_lightning.engine.samplers import PlainSampler
 from rlvr_lightning.modules import GRPO, strategy
 from rlvr_lightning.rollout import chat

@@ -9,7 +9,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.qwen2 import modeling_qwen2
 
 from rlvr_lightning.engine import head, probe
-from rlvr_lightning.engine.loading import add_lora
+from rlvr_lightning.engine.adapters import add_lora
 from rlvr_lightning.engine.tree import attention, layers, rows, scoring
 
 

@@ -43,8 +43,8 @@ def test_a_games_next_turn_does_not_wait_for_the_other_games():
             return "again"
 
     class Uneven(ModelPlayer):
-        def _request(self, episode, prompt):
-            return super()._request(episode, prompt)._replace(limit=episode.task["number"], stop_ids=())
+        def request(self, episode, prompt):
+            return super().request(episode, prompt)._replace(limit=episode.task["number"], stop_ids=())
 
     with sampler_of(policy_of("qwen2")) as sampler:
         player = Uneven(sampler, Chat(make_tokenizer()), 99, 999, 1.0)

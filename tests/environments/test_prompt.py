@@ -18,8 +18,7 @@ from rlvr_lightning import UserError
 from rlvr_lightning.datamodules import PromptDataModule
 from rlvr_lightning.environments import Episode, Turn
 from rlvr_lightning.environments.prompt import Prompts
-from rlvr_lightning.environments.rewards.loading import foreign_code
-from rlvr_lightning.environments.rewards.ready import READY_MADE
+from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
 
 ROWS = [{"id": n, "prompt": f"Say {n}", "answer": str(n)} for n in range(3)]
 
@@ -198,7 +197,7 @@ def test_parsing_imports_no_reward(tmp_path, monkeypatch):
     parser.add_subclass_arguments(LightningDataModule, "data")
     flags = ["--data.rewards=[number, {function: my_rewards.f, weight: 2}]", "--data.true_score=f", "--data.seed=3"]
     config = parser.parse_args(["--data=PromptDataModule", *flags, "--data.train_file=a.csv"])
-    assert foreign_code(config.data.init_args.as_dict()) == ["my_rewards.f"]
+    assert "my_rewards.f" in reward_names(config.data.init_args.rewards)
     nested = "{function: number, args: {column: {class_path: my_rewards.f}}}"
     parser.parse_args(["--data=PromptDataModule", f"--data.rewards=[{nested}]"])
     parser.parse_args(["--data=ReasoningGymDataModule", f"--data.tasks=[{nested}]"])

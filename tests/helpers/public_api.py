@@ -8,6 +8,7 @@ from pathlib import Path
 
 LIST = Path(__file__).parents[1] / "fixtures" / "public_api.json"
 PACKAGES = ["", ".callbacks", ".datamodules", ".engine.samplers", ".environments", ".modules", ".workflows"]
+PACKAGES += [".environments.adapters"]
 
 
 def _ours(kind):

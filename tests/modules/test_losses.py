@@ -267,7 +267,7 @@ def test_maxrl_refuses_negative_rewards_and_passes_over_zeros(folder):
 )
 def test_dapo_refills_within_its_bound_and_logs_the_first_draw(folder, kinds, max_draws, draws, kept):
     """A group's rewards are mixed or equal, or it is all cut off."""
-    module, asked = DAPO(folder, group_size=2, max_new_tokens=LIMIT, max_draws=max_draws), []
+    module, asked = DAPO(folder, group_size=2, max_new_tokens=LIMIT, max_draws=max_draws, mask_cut_off=True), []
 
     def play(environment, episodes, temperature):
         asked.append(episodes)

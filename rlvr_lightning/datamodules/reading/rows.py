@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from rlvr_lightning.datamodules.reading.text import (
     read_text,
     too_deep,
 )
+from rlvr_lightning.environments.cells import AnyCase
 from rlvr_lightning.errors import UserError, brief, import_extra, require
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined end to end keep their byte-order marks
@@ -23,7 +25,7 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_rows(path: str | Path) -> Iterator[tuple[str, Row]]:
-    """Yield ("FILE, line N", row) for each row. The cells of a CSV or TSV file stay text."""
+    """Yield ("FILE, line N", row) for each row. Keys match in any letter case. The cells of a CSV stay text."""
     suffix = Path(path).suffix.lower()
     if suffix in (".parquet", ".pq"):
         rows = _parquet_rows(path)
@@ -34,8 +36,8 @@ def read_rows(path: str | Path) -> Iterator[tuple[str, Row]]:
     first = next(rows, None)
     if first is None:
         raise UserError(f"{path} has no rows. Add some, or give another file.")
-    yield first
-    yield from rows
+    for where, row in chain([first], rows):
+        yield where, AnyCase(row)
 
 
 def _opens_json(text: str) -> bool:
@@ -97,6 +99,16 @@ def _size(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else 1
 
 
+def without_padding(value: Any, is_of_tool: bool = False) -> Any:
+    """Arrow gives all tools and calls of a column the same fields, and fills in those that one lacks with null."""
+    if isinstance(value, list):
+        return [without_padding(item, is_of_tool) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if item is not None or not is_of_tool}
+    return {key: without_padding(item, is_of_tool or key in ("tools", "tool_calls")) for key, item in kept.items()}
+
+
 def _parquet_rows(path: str | Path) -> Iterator[tuple[str, Row]]:
     arrow = import_extra("pyarrow", "data")
     parquet = import_extra("pyarrow.parquet", "data")
@@ -110,6 +122,6 @@ def _parquet_rows(path: str | Path) -> Iterator[tuple[str, Row]]:
             for number, row in enumerate(rows, 1):
                 where = f"{path}, row {number}"
                 require(_size(row) <= MAX_ROW_CHARS, f"{where}: {TOO_LONG}")
-                yield where, row
+                yield where, without_padding(row)
     except (OSError, UnicodeError, arrow.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet: {brief(error)}. Check the path, or write it again.") from error

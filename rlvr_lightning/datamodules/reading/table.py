@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlvr_lightning.datamodules.reading.text import MAX_ROW_CHARS, TOO_LONG, Row
-from rlvr_lightning.environments.cells import column_name
+from rlvr_lightning.environments.cells import CommaNumber, column_name
 from rlvr_lightning.errors import UserError, require
 
 SEPARATORS = ",\t;|"
 SAMPLE_ROWS = 30
 _LINE = re.compile(r".*\n|.+")
+_COMMA_NUMBER = re.compile(r"\s*[-+]?\d[\d.]*,\d+\s*")
 _NAME = re.compile(r"\s*[^\W\d][\w\s./()#?-]{0,80}")
 
 
@@ -47,7 +48,22 @@ def table_rows(path: str | Path, text: str) -> Iterator[tuple[str, Row]]:
                 f"{where}: the row has {len(cells)} cells, but the header on line {top.line} has {width}. "
                 f"Give each row one cell for each column, and put quotes around a cell that holds {separator!r}."
             )
+        require(
+            not _swallows_rows(cells, separator, width),
+            f"{where}: a quote opens here and closes some lines below, yet each line looks like a row of its own. "
+            'If they are rows, put that cell in quotes and write its " as "". If they are one cell, use JSONL.',
+        )
+        if separator == ";":
+            cells = [CommaNumber(cell) if _COMMA_NUMBER.fullmatch(cell) else cell for cell in cells]
         yield where, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _swallows_rows(cells: list[str], separator: str, width: int) -> bool:
+    """Whether a row of several lines has, on each, just the separators of a whole row. In prose, a space follows."""
+    lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+    between_cells = re.escape(separator) + ("" if separator == "\t" else "(?! )")
+    rows = [re.split(between_cells, line) for line in lines]
+    return width > 1 and len(rows) > 1 and all(len(row) == width and row[0].strip() for row in rows)
 
 
 def _records(path: str | Path, text: str, separator: str, padded: bool = False) -> Iterator[Record]:

@@ -79,7 +79,7 @@ class Countdown(Environment):
         return [_puzzle(rng, names[bisect_right(edges, total * (place + offset) / count)]) for place in range(count)]
 
     def parse_task(self, row: dict[str, Any]) -> Task:
-        cells = row["numbers"]
+        cells = row["nums" if "nums" in row and "numbers" not in row else "numbers"]
         if isinstance(cells, str):
             cells = cells.strip().strip("[]()").replace(",", " ").split()
         if not isinstance(cells, list | tuple) or not 2 <= len(cells) <= MAX_NUMBERS:

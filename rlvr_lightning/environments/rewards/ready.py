@@ -2,32 +2,32 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
 
-from rlvr_lightning.environments.cells import find_column
+from rlvr_lightning.environments.cells import AnyCase, CommaNumber, find_column
+from rlvr_lightning.environments.rewards.numbers import last_number, whole_text_as_number
 from rlvr_lightning.environments.tags import last_block
 from rlvr_lightning.environments.worker import Failure, Worker
 from rlvr_lightning.errors import UserError, import_extra, require
 
 ANSWER_COLUMNS = ("answer", "ground_truth", "solution")
-MAX_DIGITS = 100
-MAX_MATH_CHARS = 2000
+MAX_REPLY_CHARS = 20_000  # the end of a reply that Math-Verify reads
+MAX_MATH_CHARS = 2000  # of a final answer
+MAX_BARE_CHARS = 200  # of a reply that is read as one formula
 MATH_SECONDS = 30  # behind Math-Verify's own alarms, which C code does not heed
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:/\d+|(?:\.\d+)?(?:[eE][-+]?\d+)?)|(?<![\w.])\.\d+)",
-    re.ASCII,
-)
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_AFTER_HASHES = re.compile(r"(?:^|\s)####[ \t]*([^\s#][^\n]{0,2000})\Z")  # as GSM8K gives its answers
+_IN_WORDS = re.compile(r"[^\\^{}]*")
 
 
 def ground_truth(row: dict[str, Any], column: str | None = None) -> Any:
     """A row's right answer, from `column`, or else from verl's place for it or a column with a usual name."""
-    if column is None and isinstance(verl := row.get("reward_model"), dict) and "ground_truth" in verl:
-        return verl["ground_truth"]
+    verl = AnyCase(row).get("reward_model")
+    if column is None and isinstance(verl, dict) and (key := find_column(verl, "ground_truth")):
+        return verl[key]
     names = (column,) if column else ANSWER_COLUMNS
     if (found := find_column(row, *names)) is None:
         raise UserError(f"the row has no {' or '.join(names)} column, only {list(row)}. Add or rename one.")
@@ -35,7 +35,7 @@ def ground_truth(row: dict[str, Any], column: str | None = None) -> Any:
 
 
 def final_answer(reply: str, tag: str) -> str:
-    """The last tagged block, or else the whole reply; within that, the last `\\boxed{}` if there is one."""
+    """The last tagged block, or else the whole reply; within that, the last `\\boxed{}` or a last `#### ...`."""
     block = last_block(reply, tag)
     text = reply if block is None else block
     _, boxed, rest = text.rpartition("\\boxed{")
@@ -44,7 +44,7 @@ def final_answer(reply: str, tag: str) -> str:
         depth += 1 if brace.group() == "{" else -1
         if depth == 0:
             return rest[: brace.start()].strip()
-    return text.strip()
+    return _after_hashes(text.strip())
 
 
 class ReadyMade:
@@ -56,6 +56,9 @@ class ReadyMade:
     def __call__(self, reply: str, row: dict[str, Any]) -> bool | None:
         raise NotImplementedError
 
+    def judge_all(self, pairs: Sequence[tuple[str, dict[str, Any]]]) -> list[bool | None]:
+        return [self(reply, row) for reply, row in pairs]
+
 
 class AnswerReward(ReadyMade):
     def __init__(self, column: str | None = None, tag: str = "answer") -> None:
@@ -65,14 +68,36 @@ class AnswerReward(ReadyMade):
     def check(self, row: dict[str, Any]) -> None:
         self.expected(row)
 
-    def expected(self, row: dict[str, Any]) -> str:
+    def expected(self, row: dict[str, Any]) -> list[str]:
+        """The right answers. A row that lists several accepts any one."""
         value = ground_truth(row, self.column)
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        usable = isinstance(value, str | int | float) and value == value
-        text = str(value).rpartition("\n#### ")[2].strip() if usable else ""  # GSM8K puts its working first
-        require(text, "the answer is empty, or is neither text nor a number. Fill it in, or remove the row.")
-        return text
+        answers = [_answer_text(each) for each in (value if isinstance(value, list) else [value])]
+        require(
+            answers and all(answers),
+            "the answer is empty, or is neither text nor a number. Fill it in, or remove the row.",
+        )
+        return answers
+
+    def refuse_decimal_comma(self, row: dict[str, Any]) -> None:
+        value = ground_truth(row, self.column)
+        if isinstance(value, CommaNumber):
+            raise UserError(
+                f"the comma in the answer {value} is ambiguous in a file that semicolons separate. Write "
+                f"{value.replace(',', '.')} if it is a decimal comma, or else {value.replace(',', '')}."
+            )
+
+
+def _answer_text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str | int | float) or value != value:
+        return ""
+    return _after_hashes(str(value).rpartition("\n#### ")[2].strip())
+
+
+def _after_hashes(text: str) -> str:
+    match = _AFTER_HASHES.search(text)
+    return match[1].strip() if match else text
 
 
 class ExactMatch(AnswerReward):
@@ -81,9 +106,9 @@ class ExactMatch(AnswerReward):
         self.ignore_case = ignore_case
 
     def __call__(self, reply: str, row: dict[str, Any]) -> bool:
-        answer = final_answer(reply, self.tag)
-        expected = self.expected(row)
-        return answer.casefold() == expected.casefold() if self.ignore_case else answer == expected
+        fold = str.casefold if self.ignore_case else str
+        right = {fold(form) for answer in self.expected(row) for form in (answer, final_answer(answer, self.tag))}
+        return fold(final_answer(reply, self.tag)) in right
 
 
 class Number(AnswerReward):
@@ -93,31 +118,21 @@ class Number(AnswerReward):
         self.tolerance = Fraction(str(tolerance))
 
     def check(self, row: dict[str, Any]) -> None:
-        self._target(row)
+        self.refuse_decimal_comma(row)
+        self._targets(row)
 
-    def _target(self, row: dict[str, Any]) -> Fraction:
-        text = _plain(self.expected(row)).removeprefix("+")
-        if not _NUMBER.fullmatch(text) or (value := _value(text)) is None:
-            raise UserError(f"the answer {text[:40]!r} is not a number such as -1234.5 or 1/2. Fix it.")
-        return value
+    def _targets(self, row: dict[str, Any]) -> list[Fraction]:
+        targets = []
+        for answer in self.expected(row):
+            if (value := whole_text_as_number(final_answer(answer, self.tag))) is None:
+                comma = " A decimal comma must be a point." if "," in answer else ""
+                raise UserError(f"the answer {answer[:40]!r} is not a number such as -1234.5 or 1/2.{comma} Fix it.")
+            targets.append(value)
+        return targets
 
     def __call__(self, reply: str, row: dict[str, Any]) -> bool:
-        numbers = _NUMBER.findall(_plain(final_answer(reply, self.tag)))
-        value = _value(numbers[-1]) if numbers else None
-        return value is not None and abs(value - self._target(row)) <= self.tolerance
-
-
-def _plain(text: str) -> str:
-    return _FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-").replace("$", ""))
-
-
-def _value(text: str) -> Fraction | None:
-    if len(text) > MAX_DIGITS or len(text.lower().partition("e")[2]) > 4:
-        return None
-    try:
-        return Fraction(text.replace(",", ""))
-    except ZeroDivisionError:
-        return None
+        value = last_number(final_answer(reply, self.tag))
+        return value is not None and any(abs(value - target) <= self.tolerance for target in self._targets(row))
 
 
 class TagFormat(ReadyMade):
@@ -137,22 +152,34 @@ class MathVerify(AnswerReward):
         super().__init__(column, tag)
         import_extra("math_verify", "math")
 
+    def check(self, row: dict[str, Any]) -> None:
+        self.refuse_decimal_comma(row)
+        super().check(row)
+
     def __call__(self, reply: str, row: dict[str, Any]) -> bool | None:
+        """Right if the library finds it so in the whole text, or in the final answer that we pick out."""
+        block = last_block(reply, self.tag)
+        whole = (reply if block is None else block).strip()[-MAX_REPLY_CHARS:]
         answer = final_answer(reply, self.tag)
-        if answer != reply.strip():
-            answer = _as_math(answer)
-        return _judge_math(_as_math(self.expected(row)), answer[-MAX_MATH_CHARS:])
+        if answer != reply.strip() or (len(answer) <= MAX_BARE_CHARS and not _is_prose(answer)):
+            answer = _as_math(answer[-MAX_MATH_CHARS:])
+            return _judge_math(tuple(self.expected(row)), (answer, whole))
+        return _judge_math(tuple(self.expected(row)), (whole,))
 
 
 def _as_math(text: str) -> str:
-    """Math-Verify finds LaTeX only between delimiters."""
-    return text if any(mark in text for mark in ("$", "\\boxed", "\\(", "\\[")) else f"${text}$"
+    """Math-Verify finds LaTeX only between delimiters. `\\$` is a dollar sign, and none of them."""
+    return text if re.search(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\[(\[]", text, re.DOTALL) else f"\\boxed{{{text}}}"
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_IN_WORDS.fullmatch(text) and re.search(r"[A-Za-z]{2} | [A-Za-z]{2}", text))
 
 
 @lru_cache(4096)  # a group often repeats its answer, and a slow one costs seconds
-def _judge_math(expected: str, answer: str) -> bool | None:
+def _judge_math(expected: tuple[str, ...], answers: tuple[str, ...]) -> bool | None:
     try:
-        return _math_worker(os.getpid())(expected, answer)
+        return _math_worker(os.getpid())(expected, answers)
     except Failure:  # a reply must not be able to stop a run
         return False
 
@@ -162,15 +189,11 @@ def _math_worker(process: int) -> Worker:
     return Worker(_equivalent, MATH_SECONDS)
 
 
-def _equivalent(expected: str, answer: str) -> bool | None:
+def _equivalent(expected: tuple[str, ...], answers: tuple[str, ...]) -> bool | None:
     library = import_extra("math_verify", "math")
-    target = library.parse(expected)
-    return bool(library.verify(target, library.parse(answer))) if target else None
-
-
-READY_MADE: dict[str, Callable[..., ReadyMade]] = {
-    "exact_match": ExactMatch,
-    "number": Number,
-    "tag_format": TagFormat,
-    "math_verify": MathVerify,
-}
+    # A formula is never parsed bare: of 2\sqrt{3} the library would see only the 2.
+    texts = [*map(_as_math, expected), *filter(_is_prose, expected)]
+    targets = [target for text in texts if (target := library.parse(text))]
+    if not targets:
+        return None
+    return any(library.verify(target, found) for found in map(library.parse, answers) for target in targets)

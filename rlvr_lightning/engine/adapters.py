@@ -1,0 +1,116 @@
+"""LoRA adapters: new ones, and those that people have saved with peft."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+from rlvr_lightning.engine.loading import loading
+from rlvr_lightning.errors import require
+
+ALL_LINEAR = "all-linear"
+FLAG = "--model.adapter"
+
+
+def add_lora(model: Any, rank: int, alpha: float, targets: list[str] | str | None) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    head = model.get_output_embeddings()
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if layer is not head and (isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D")
+    ]
+    names = [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets or []
+    names = [] if names == [ALL_LINEAR] else names
+    for target in names:
+        require(
+            any(name == target or name.endswith(f".{target}") for name in layers),
+            f"The LoRA target {target!r} matches no linear layer. Leave --model.lora_targets unset for all of them, or "
+            f"choose from: {', '.join(sorted({name.rpartition('.')[2] for name in layers}))}.",
+        )
+    transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules=names or ALL_LINEAR, fan_in_fan_out=transposed
+    )
+    return get_peft_model(model, config)
+
+
+def adapter_tokenizer(name: str, base_tokenizer: Any, trust_remote_code: bool = False) -> Any:
+    """The tokenizer and the chat template that the adapter was saved with, as far as it has any."""
+    with loading(name, FLAG):
+        tokenizer = base_tokenizer
+        if _file_of(name, "tokenizer_config.json"):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+            require(
+                len(tokenizer) > len(tokenizer.all_special_ids), f"{name} has only a part of a tokenizer. Add the rest."
+            )
+            tokenizer.chat_template = tokenizer.chat_template or base_tokenizer.chat_template
+        if template := _file_of(name, "chat_template.jinja"):
+            tokenizer.chat_template = Path(template).read_text(encoding="utf-8")
+    return tokenizer
+
+
+def _file_of(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def load_adapter(model: Any, name: str, tokens: int = 0) -> Any:
+    """`tokens` is the size of the adapter's tokenizer, if it has added some."""
+    from peft import LoraConfig, PeftModel, load_peft_weights
+
+    with loading(name, FLAG):
+        config = LoraConfig.from_pretrained(name)
+        require(type(config) is LoraConfig, f"{name} is not a LoRA adapter. Set {FLAG} to one.")
+        config.megatron_config = None  # it would import a module by name
+        rows = _saved_rows(model, load_peft_weights(name, device="cpu"))
+        if rows is None and tokens > len(model.get_input_embeddings().weight):
+            require(
+                config.trainable_token_indices,
+                f"{name} adds tokens, yet holds no embeddings for them. Save it with save_embedding_layers=True.",
+            )
+            rows = tokens
+        tables = resized_tables(model, rows) if rows else {}
+        options = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
+        adapted = PeftModel.from_pretrained(model, name, config=config, **options)
+        report = adapted.load_adapter(name, "default", **options)  # only this way of loading tells what did not fit
+    # peft saves resized embeddings that are also modules_to_save twice, and then objects to its second copy.
+    odd = report.missing_keys + [key for key in report.unexpected_keys if not key.endswith(".modules_to_save.weight")]
+    require(
+        not odd,
+        f"{len(odd)} weights of {name} are missing or fit no layer, such as {min(odd, default='')}. Give the base "
+        "model that it was trained on. If it came from a wrapped model, save it again from the inner one.",
+    )
+    keep_tables(adapted, tables)
+    return adapted
+
+
+def _saved_rows(model: Any, weights: dict[str, Tensor]) -> int | None:
+    """The size of the vocabulary, if the adapter holds the embeddings or the head."""
+    ends = [name for name, layer in model.named_modules() if layer in _ends(model).values()]
+    keys = [f"base_model.model.{end}{part}.weight" for end in ends for part in ("", ".base_layer")]
+    return next((len(weights[key]) for key in keys if key in weights), None)
+
+
+def _ends(model: Any) -> dict[str, Any]:
+    return {"input": model.get_input_embeddings(), "output": model.get_output_embeddings()}
+
+
+def resized_tables(model: Any, rows: int) -> dict[str, Tensor]:
+    """Give the model so many tokens, and return the weights at its two ends: one, if they are tied."""
+    if rows != len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    tables = {end: layer.weight for end, layer in _ends(model).items()}
+    return {"input": tables["input"]} if tables["input"] is tables["output"] else tables
+
+
+def keep_tables(adapted: Any, tables: dict[str, Tensor]) -> None:
+    """They are frozen, yet no longer the base model's, so checkpoints must hold them."""
+    vars(adapted)["_own_tables"] = tables
+
+
+def kept_tables(model: Any) -> dict[str, Tensor]:
+    return vars(model).get("_own_tables", {})

@@ -1,0 +1,114 @@
+"""TextArena's games."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlvr_lightning.environments.background import resolved
+from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Feedback, Message, Task, World
+from rlvr_lightning.environments.user_code import Named, UserCode, cause_of
+from rlvr_lightning.errors import UserError, import_extra, require
+
+_GLOBAL_RANDOM = threading.Lock()
+
+
+class TextArena(Environment):
+    """The model sees each observation alone, since that holds the game so far. The reward is the game's own.
+
+    Args:
+        game: Its id, such as GuessTheNumber-v0.
+        args: For `textarena.make`.
+        players: The model takes each seat equally often.
+        opponent: Plays the other seats: a function from an observation to an action; in a config, `file.py:function`.
+        system_prompt: Put before each observation.
+        max_turns: The most replies of an episode. A game that is unfinished then earns 0.
+    """
+
+    objective = "reward"
+
+    def __init__(
+        self,
+        game: str,
+        args: dict | None = None,
+        players: int = 1,
+        opponent: Named | None = None,
+        system_prompt: str | None = None,
+        max_turns: int = WORLD_TURNS,
+    ) -> None:
+        require(players == 1 or opponent, "A game of several players needs an `opponent` for the other seats.")
+        import_extra("textarena", "textarena")
+        self.game = game
+        self.args = args or {}
+        self.players = players
+        self.opponent = UserCode().load(opponent, "opponent") if opponent else None
+        self.system_prompt = system_prompt
+        self.max_turns = max_turns
+        try:
+            self.open({"seed": 0})
+        except Exception as error:
+            raise UserError(f"Cannot start {game}: {cause_of(error)}. Check `game`, `args` and `players`.") from error
+
+    def make_task(self, rng: random.Random) -> Task:
+        return {"seed": rng.randrange(2**31)}
+
+    def parse_task(self, row: dict[str, Any]) -> Task:
+        return {"seed": int(row["seed"])}
+
+    def view(self, messages: list[Message]) -> list[Message]:
+        return (
+            [{"role": "system", "content": self.system_prompt}, messages[-1]] if self.system_prompt else messages[-1:]
+        )
+
+    def open(self, task: Task) -> World:
+        return Game(self, task["seed"])
+
+
+class Game(World):
+    def __init__(self, rules: TextArena, seed: int) -> None:
+        self.rules = rules
+        self.seat = seed % rules.players
+        self._random_state = random.Random(seed).getstate()
+        with self._own_random():
+            self.game = import_extra("textarena", "textarena").make(rules.game, **rules.args)
+            self.game.reset(num_players=rules.players, seed=seed)
+
+    @contextmanager
+    def _own_random(self) -> Iterator[None]:
+        """The games seed and draw from Python's global generator, so each gets its own state there."""
+        with _GLOBAL_RANDOM:
+            before = random.getstate()
+            random.setstate(self._random_state)
+            try:
+                yield
+            finally:
+                self._random_state = random.getstate()
+                random.setstate(before)
+
+    def start(self) -> list[Message]:
+        with self._own_random():
+            messages = self._play_up_to_our_turn()
+        require(messages, "the game ended before the model's first turn.")
+        return messages
+
+    def act(self, reply: Message) -> Feedback:
+        with self._own_random():
+            done, _ = self.game.step(action=reply["content"])
+            if not done and (messages := self._play_up_to_our_turn()):
+                return Feedback(messages)
+            rewards, info = self.game.close()
+        reward = (rewards or {}).get(self.seat, 0)
+        metrics = {"win": reward >= 1, "invalid_move": bool(info[self.seat].get("invalid_move"))}
+        return Feedback(reward=reward, done=True, metrics=metrics)
+
+    def _play_up_to_our_turn(self) -> list[Message]:
+        """Empty if the game ends first."""
+        while True:
+            seat, observation = self.game.get_observation()
+            text = observation if isinstance(observation, str) else "\n".join(entry[1] for entry in observation)
+            if seat == self.seat:
+                return [{"role": "user", "content": text}]
+            assert self.rules.opponent
+            if self.game.step(action=resolved(self.rules.opponent(text)))[0]:
+                return []

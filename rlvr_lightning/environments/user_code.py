@@ -1,0 +1,78 @@
+"""Finding the functions and classes that settings name."""
+
+import importlib
+import importlib.util
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from rlvr_lightning.errors import UserError, described, require
+from rlvr_lightning.seeds import derive
+
+if TYPE_CHECKING:
+    Named = Any  # a function or a class, or its name
+else:  # what the command line's parser sees: under Callable or Any it would import what a config names
+    Named = str
+
+
+class UserCode:
+    """Loads each file once, so that the rewards and tools of one file share its globals."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, ModuleType] = {}
+
+    def load(self, given: Any, kind: str) -> Any:
+        """Like `find`, but takes the object itself too. `kind` is what the error calls it."""
+        try:
+            found = self.find(given) if isinstance(given, str) else given
+            require(callable(found), "it is not a function or a class")
+        except (Exception, SystemExit) as error:
+            advice = "Name it as file.py:name or package.module.name."
+            raise UserError(f"Cannot load the {kind} {given}: {cause_of(error)}. {advice}") from error
+        return found
+
+    def find(self, name: str) -> Any:
+        """`file.py:function`, or an import path."""
+        file, _, attribute = name.rpartition(":")
+        if not file.endswith(".py"):
+            require(not name.endswith(".py") and ("." in name or ":" in name), "the name is incomplete")
+            _allow_imports_from(Path.cwd())
+            return pkgutil.resolve_name(name)
+        path = Path(file).expanduser().resolve()
+        if path not in self._files:
+            require(path.is_file(), f"there is no file {path}")
+            self._files[path] = _run_file(path)
+        require(hasattr(self._files[path], attribute), f"the file defines no {attribute!r}")
+        return getattr(self._files[path], attribute)
+
+
+def cause_of(error: BaseException) -> str:
+    return (str(error) if isinstance(error, UserError) else described(error)).rstrip(".")
+
+
+def _run_file(path: Path) -> ModuleType:
+    _allow_imports_from(path.parent)
+    spec = importlib.util.spec_from_file_location(f"{_package_of(path.parent)}.{path.stem.replace('.', '_')}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _package_of(folder: Path) -> str:
+    """A made-up package, so that a file's relative imports find its neighbours, and those of the packages above."""
+    if (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        return f"{_package_of(folder.parent)}.{folder.name}"
+    name = f"_user_code_{derive(str(folder)):x}"
+    if name not in sys.modules:
+        sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+        sys.modules[name].__path__ = [str(folder)]
+    return name
+
+
+def _allow_imports_from(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that a user's file hides no installed package

@@ -1,0 +1,239 @@
+"""One episode as a coroutine: open its world, take turns, and close the world whatever happens."""
+
+import inspect
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, wait
+from dataclasses import replace
+from typing import Any
+
+from rlvr_lightning.environments import Environment, Episode, Feedback, Message, Score, Turn, World
+from rlvr_lightning.environments.background import resolved
+from rlvr_lightning.environments.base import StatelessWorld, as_score, has_worlds
+from rlvr_lightning.environments.call_format import parse_reply
+from rlvr_lightning.environments.failures import EpisodeError
+from rlvr_lightning.environments.messages import ROLES, read_messages, read_tools, with_reply, with_tools
+from rlvr_lightning.errors import RunStopped, UserError, require
+from rlvr_lightning.rollout.lanes import Lane, call_within, has_alarm
+from rlvr_lightning.rollout.limits import Limits
+from rlvr_lightning.rollout.scheduler import NextTurn, Outcome
+
+GRACE = 1.0  # seconds for an interrupted call to end, so that `close` can follow it in the same thread
+IDLE_SECONDS = 0.04  # a call that spends so long off the processor is waiting for something
+WAITS = "_is_known_to_wait"
+
+
+class EpisodeRun:
+    """Plays `episode` on from the turns that it has. With no `has_player`, it only replays those."""
+
+    def __init__(self, environment: Environment, episode: Episode, limits: Limits, has_player: bool = True) -> None:
+        self.part = environment.part_for(episode.task)
+        self.episode = episode
+        self.limits = limits
+        self.has_player = has_player
+        self.is_stateless = not has_worlds(type(self.part))
+        self.world: World | None = None
+        self.is_over = False  # the world has ended it, or it has had all its turns
+        self.is_scored_by_environment = False
+        self._lane = Lane()
+        self._opening: Future[Any] | None = None
+        self._closing: Future[Any] | None = None
+
+    async def play(self, scored: bool) -> None:
+        try:
+            await self._take_turns()
+            if scored:
+                await self._add_worlds_score()
+        except EpisodeError as error:
+            self.fail(error)
+        try:
+            if closing := self.close():
+                await self._outcome("close", closing)
+        except EpisodeError as error:
+            self.fail(error)
+
+    async def score(self) -> None:
+        """Have the environment judge this episode by itself."""
+        try:
+            self.add(as_score(await self._call("score", self.part.score, self.episode.task, self.episode.replies)))
+        except EpisodeError as error:
+            self.fail(error)
+        except (TypeError, ValueError) as error:
+            self.fail(self._error("score", UserError(f"it must return a number or a Score ({error})")))
+        finally:
+            self.close()
+
+    def add(self, score: Score, method: str = "score") -> None:
+        values = [score.reward, *score.metrics.values()]
+        try:
+            is_finite = all(map(math.isfinite, values))
+        except TypeError:
+            is_finite = False
+        if not is_finite:
+            raise self._error(method, UserError(f"it gave {score}. Use finite numbers"))
+        before = self.episode.score
+        self.episode.score = Score(before.reward + score.reward, {**before.metrics, **score.metrics})
+
+    def fail(self, error: EpisodeError) -> None:
+        if not self.limits.max_failed_share:
+            raise error
+        if not self.episode.error:
+            self.episode.error = str(error)
+            self.episode.traceback = error.details
+
+    # The turns.
+
+    async def _take_turns(self) -> None:
+        episode = self.episode
+        episode.score = Score(0.0)
+        world = await self._open()
+        self.is_scored_by_environment = getattr(world, "is_scored_by_environment", False)
+        opening = self._checked("start", await self._call("start", world.start))
+        episode.messages = with_tools(opening, self._tools_of(world))
+        for number in range(self.part.max_turns):
+            if number == len(episode.turns) and not (self.has_player and await self._ask_player()):
+                return
+            turn = episode.turns[number]
+            if turn.message is None and not turn.ids and episode.messages[0].get("tools"):
+                turn = replace(turn, message=parse_reply(turn.text))  # a solver's, or a written one
+            # A new list each time, because turns hold on to the prompts that they saw.
+            episode.messages = with_reply(episode.messages, turn.reply)
+            feedback = await self._act(world, turn)
+            has_reward = feedback.reward or not self.is_scored_by_environment
+            episode.turns[number] = replace(turn, reward=float(feedback.reward)) if has_reward else turn
+            if feedback.done:
+                break
+        self.is_over = True
+
+    async def _open(self) -> World:
+        if self.is_stateless:
+            return StatelessWorld(self.part, self.episode.task, is_scored_by_environment=True)
+        self._opening = self._lane.start(self.part.open, self.episode.task)
+        world = await self._outcome("open", self._opening)
+        if not (hasattr(world, "start") and hasattr(world, "act")):
+            raise self._error("open", UserError("it must return a World"))
+        self.world = world
+        return world
+
+    async def _ask_player(self) -> bool:
+        episode = self.episode
+        try:
+            turn = await NextTurn(episode)
+        except UserError as error:
+            if isinstance(error, RunStopped) or not (episode.turns or isinstance(error, EpisodeError)):
+                raise  # a fault in the prompts is no passing one
+            raise EpisodeError(f"On task {episode.task.get('id')}: {error}") from error
+        episode.out_of_room = turn is None
+        if turn or not episode.turns:  # scoring can then count on a reply
+            episode.turns.append(turn or Turn(episode.messages, ""))
+        return turn is not None
+
+    async def _act(self, world: World, turn: Turn) -> Feedback:
+        episode = self.episode
+        if self.is_stateless:
+            feedback = await self._call("respond", world.act, {"role": "assistant", "content": turn.text})
+        else:
+            feedback = await self._call("act", world.act, dict(turn.reply))
+        if not isinstance(feedback, Feedback):
+            raise self._error("act", UserError("it must return a Feedback"))
+        self.add(Score(feedback.reward, dict(feedback.metrics)), "act")
+        if feedback.conversation is not None:
+            episode.messages = self._checked("act", feedback.conversation)
+        elif feedback.messages:
+            episode.messages = [*episode.messages, *self._checked("act", feedback.messages)]
+        elif not feedback.done:
+            raise self._error("act", UserError("its Feedback has no messages. Add one, or set done=True"))
+        return feedback
+
+    async def _add_worlds_score(self) -> None:
+        judge = getattr(self.world, "score", None)
+        if not inspect.ismethod(judge) or judge.__func__ is World.score:  # a game may keep its points under that name
+            return
+        result = await self._call("score", judge, self.episode)
+        if isinstance(result, Score | float | int):
+            self.add(as_score(result))
+        elif result is not None:
+            raise self._error("score", UserError("it must return a number, a Score or None"))
+
+    def _tools_of(self, world: World) -> list[dict[str, Any]]:
+        try:
+            return read_tools(getattr(world, "tools", None) or [])
+        except UserError as error:
+            raise self._error("tools", error) from error
+
+    def _checked(self, method: str, messages: Any) -> list[Message]:
+        try:
+            require(
+                isinstance(messages, list | tuple), "it must give a list of messages, each with a role and a content."
+            )
+            if messages and all(map(self._is_plain, messages)):
+                return list(messages)
+            return read_messages(messages, "what it gives")
+        except UserError as error:
+            raise self._error(method, error) from error
+
+    def _is_plain(self, message: object) -> bool:
+        """A stateless environment may have roles and fields of its own, for its `view` or its model's template."""
+        if not (isinstance(message, dict) and isinstance(message.get("content"), str) and "tool_calls" not in message):
+            return False
+        return "role" in message and (self.is_stateless or (message["role"] in ROLES and len(message) == 2))
+
+    # Calling the user's code.
+
+    async def _call(self, method: str, function: Callable[..., Any], *args: Any) -> Any:
+        """A stateless environment is called in place, which costs least, until it is seen to wait for something."""
+        seconds = self.limits.time_limit
+        if not self.is_stateless or getattr(self.part, WAITS, False) or (seconds and not has_alarm()):
+            return await self._outcome(method, self._lane.start(function, *args))
+        start = time.monotonic() - time.thread_time()
+        try:
+            result = call_within(seconds, function, *args)
+        except (Exception, SystemExit) as error:
+            raise self._error(method, error) from error
+        finally:
+            if time.monotonic() - time.thread_time() - start > IDLE_SECONDS and self.limits.concurrency != 1:
+                vars(self.part)[WAITS] = True
+        return result
+
+    async def _outcome(self, method: str, future: Future[Any]) -> Any:
+        try:
+            return await Outcome(future)
+        except (Exception, SystemExit, CancelledError) as error:
+            raise self._error(method, error) from error
+
+    def _error(self, method: str, error: BaseException) -> EpisodeError:
+        return EpisodeError.of(error, f"{type(self.world or self.part).__name__}.{method}", [self.episode])
+
+    def close(self) -> Future[Any] | None:
+        """Start to close the world, if there is one and that has not begun. The future tells when it is done."""
+        lane = self._lane
+        if self._closing is None and self._opening is not None:
+            if lane.is_busy or self.world is None:
+                helper = Lane()
+                self._closing = helper.start(self._close_interrupted)
+                helper.end()
+                return self._closing
+            self._closing = lane.start(getattr(self.world, "close", lambda: None))
+        elif self._opening is None:
+            lane.interrupt()
+        elif lane.latest is not self._closing:
+            return self._closing
+        lane.end()
+        return self._closing
+
+    def _close_interrupted(self) -> None:
+        lane = self._lane
+        opening = self._opening
+        assert opening and lane.latest
+        if opening.done():  # an `open` under way is left to finish, or nobody would have its world to close
+            lane.interrupt()
+            wait([lane.latest], GRACE)
+        try:
+            if opening.exception() is None and (close := getattr(opening.result(), "close", None)):
+                if lane.is_busy:
+                    resolved(close())
+                else:
+                    lane.start(close).result()
+        finally:
+            lane.end()

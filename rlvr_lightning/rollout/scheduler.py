@@ -1,0 +1,135 @@
+"""Driving many episodes' coroutines between one player and their worlds.
+
+This is not asyncio: the sampler has to stay in the caller's thread, which has the run's autocast, and that thread
+may be running a notebook's loop already. Users' async methods do run on asyncio, in `environments/background.py`.
+"""
+
+import time
+from collections import deque
+from collections.abc import Coroutine, Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from rlvr_lightning.environments import Episode, Turn
+from rlvr_lightning.errors import UserError
+from rlvr_lightning.rollout.lanes import overtime
+from rlvr_lightning.rollout.players import Desk
+
+ADMIT_EVERY = 8  # advances of the player
+PATIENCE = 0.25  # seconds in one round
+POLL = 0.1
+
+Routine = Coroutine[Any, Any, None]
+
+
+@dataclass
+class NextTurn:
+    """Await it for the player's reply."""
+
+    episode: Episode
+
+    def __await__(self) -> Generator["NextTurn", Turn | None, Turn | None]:
+        return (yield self)
+
+
+@dataclass
+class Outcome:
+    """Await it for the result of a call that runs elsewhere."""
+
+    future: Future[Any]
+
+    def __await__(self) -> Generator["Outcome", None, Any]:
+        yield self
+        return self.future.result()
+
+
+class Scheduler:
+    """Runs up to `concurrency` coroutines at once.
+
+    A reply's rounding depends on its batch. So episodes join the player at fixed points, in order, and worlds that
+    are at work are waited for there. Once that has cost `PATIENCE`, no episode waits for another's world any more.
+    """
+
+    def __init__(self, routines: Sequence[Routine], desk: Desk | None, concurrency: int, seconds: float | None) -> None:
+        self.routines = routines
+        self.desk = desk
+        self.seconds = seconds
+        self._room = concurrency
+        self._unstarted = deque(range(len(routines)))
+        self._calls: dict[Future[Any], tuple[int, float]] = {}  # each with its routine and its start, oldest first
+        self._finished_calls: SimpleQueue[Future[Any]] = SimpleQueue()
+        self._ready: dict[int, Episode] = {}  # by routine
+        self._asked: dict[int, int] = {}  # from an episode's id to its routine
+        self._patience = PATIENCE
+
+    def run(self) -> None:
+        try:
+            advances = 0
+            while self._unstarted or self._calls or self._ready or self._asked:
+                self._take_outcomes(wait=0)
+                if not self._asked or advances % ADMIT_EVERY == 0:
+                    self._wait_for_worlds()
+                    advances = 0
+                    self._admit()
+                if self._asked and self.desk:
+                    advances += 1
+                    for episode, turn in self.desk.advance():
+                        error = turn if isinstance(turn, UserError) else None
+                        self._resume(self._asked.pop(id(episode)), turn, error)
+        finally:
+            for routine in self.routines:
+                routine.close()
+
+    def _wait_for_worlds(self) -> None:
+        while self._calls:
+            is_idle = not (self._ready or self._asked)
+            if not is_idle and self._patience <= 0:
+                return
+            start = time.monotonic()
+            self._take_outcomes(wait=POLL if is_idle else min(POLL, self._patience))
+            self._patience -= 0 if is_idle else time.monotonic() - start
+
+    def _admit(self) -> None:
+        for number in sorted(self._ready):
+            assert self.desk
+            episode = self._ready.pop(number)
+            try:
+                self.desk.submit(episode)
+                self._asked[id(episode)] = number
+            except UserError as error:
+                self._resume(number, error=error)
+
+    def _take_outcomes(self, wait: float) -> None:
+        """Go on with the routines whose calls have ended or are over time, and start new ones where there is room."""
+        while self._calls:
+            try:
+                future = self._finished_calls.get(timeout=wait)
+            except Empty:
+                break
+            wait = 0
+            if future in self._calls:
+                self._resume(self._calls.pop(future)[0])
+        while self._calls and self.seconds:
+            future, (number, start) = next(iter(self._calls.items()))
+            if future.done() or time.monotonic() < start + self.seconds:
+                break
+            del self._calls[future]
+            self._resume(number, error=overtime(self.seconds))
+        while self._unstarted and self._room:
+            self._room -= 1
+            self._resume(self._unstarted.popleft())
+
+    def _resume(self, number: int, value: object = None, error: Exception | None = None) -> None:
+        routine = self.routines[number]
+        try:
+            awaited = routine.throw(error) if error else routine.send(value)
+        except StopIteration:
+            self._room += 1
+            return
+        if isinstance(awaited, NextTurn):
+            self._ready[number] = awaited.episode
+        else:
+            self._calls[awaited.future] = number, time.monotonic()
+            awaited.future.add_done_callback(self._finished_calls.put)

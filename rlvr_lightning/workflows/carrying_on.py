@@ -1,0 +1,68 @@
+"""Whether the run in an `--output` folder is the one that the settings describe."""
+
+from pathlib import Path
+from typing import Any
+
+from rlvr_lightning.errors import require
+from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.workflows.settings import Settings
+from rlvr_lightning.workflows.stages import leaves
+
+# These may change. So may the trainer and the callbacks, and where the files are: their tasks are compared.
+PACE = {
+    "model": {
+        *("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_rate_share", "optimizer_args"),
+        *("max_grad_norm", "group_size", "micro_batch_tokens", "activation_checkpointing", "sample_batch_size"),
+        *("token_tree", "sampler", "cache_gib", "compile_decoding", "trust_remote_code"),
+    },
+    "data": {"tasks_per_step", "concurrency", "time_limit", "max_failed_share", "train_file", "dev_file", "test_file"},
+}
+SHOWN_CHARACTERS = 100
+
+
+def require_same_run(settings: Settings) -> None:
+    if settings.run_folder is None or not settings.checkpoint or settings.ckpt_path is None:
+        return
+    if settings.ckpt_path.parent != settings.run_folder:  # a new folder, for a checkpoint from elsewhere
+        return
+    stored = settings.checkpoint[KEY]["config"]
+    before = _defining(stored)
+    now = _defining(settings.resolved)
+    # A setting that the stored run does not know of is new since then, or is another class's.
+    names = [name for name in sorted(before.keys() | now.keys()) if name in before or _is_optional(name)]
+    changes = [
+        f"  {name}: was {_short(before.get(name))}, now {_short(now.get(name))}\n"
+        for name in names
+        if before.get(name) != now.get(name) and not _has_moved(name, before.get(name))
+    ]
+    require(
+        not changes,
+        f"{settings.run_folder} holds a run with other settings:\n{''.join(changes)}Give another --output. To carry "
+        f"that run on with these changes, give --ckpt_path {settings.ckpt_path} in its place.",
+    )
+
+
+def _defining(config: dict[str, Any]) -> dict[str, Any]:
+    found = {"seed_everything": config["seed_everything"]} if "seed_everything" in config else {}
+    for name, value in leaves({section: config.get(section) or {} for section in PACE}):
+        section, setting, *_ = name.split(".")
+        if setting not in PACE[section]:
+            # A class has several import paths.
+            is_class = name.endswith(".class_path")
+            found[name.removesuffix(".class_path")] = str(value).rpartition(".")[2] if is_class else value
+    return found
+
+
+def _is_optional(name: str) -> bool:
+    """Those that are null unless they are set."""
+    return name.split(".")[1:2] in (["chat_template_kwargs"], ["tools"], ["max_turns"], ["environment_factory"])
+
+
+def _has_moved(name: str, before: object) -> bool:
+    is_path = name.endswith(("_path", "adapter", "dataset")) and isinstance(before, str) and Path(before).is_absolute()
+    return is_path and not Path(str(before)).exists()
+
+
+def _short(value: object) -> str:
+    text = "unset" if value is None else " ".join(str(value).split())
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"

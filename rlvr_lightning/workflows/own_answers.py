@@ -1,0 +1,50 @@
+"""For `check`: whether a row's own answer, given as a reply, would earn anything."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rlvr_lightning.environments import Environment, Episode, Score, Task, Turn
+from rlvr_lightning.environments.failures import EpisodeError
+from rlvr_lightning.environments.prompt import Prompts
+from rlvr_lightning.environments.rewards.ready import ground_truth
+from rlvr_lightning.errors import UserError
+
+# The ways in which rewards commonly want an answer to be given.
+FORMS = (
+    "{}",
+    "<answer>{}</answer>",
+    "<think>So.</think>\n<answer>{}</answer>",
+    "\\boxed{{{}}}",
+    "#### {}",
+    "Answer: {}",
+)
+NAMED = 5
+
+
+def unearnable(environment: Environment, tasks: list[Task]) -> Iterator[str]:
+    if not isinstance(environment, Prompts) or environment.also_given:
+        return
+    left = [(task, answer) for task in tasks if (answer := _answer_of(task)) is not None]
+    total = len(left)
+    for form in FORMS:
+        episodes = [Episode(task, turns=[Turn([], form.format(answer))]) for task, answer in left]
+        try:
+            outcomes = list[Score | EpisodeError](environment.score_all(episodes))
+        except EpisodeError as error:
+            outcomes = error.outcomes or []
+        earned = [isinstance(each, Score) and each.metrics.get(environment.objective, 0) > 0 for each in outcomes]
+        left = [row for row, has_earned in zip(left, earned, strict=True) if not has_earned]
+    if left:
+        names = ", ".join(str(task["id"]) for task, _ in left[:NAMED])
+        yield (
+            f"For {len(left)} of {total} rows even the row's own answer earns nothing from {environment.true_score}, "
+            f"bare, tagged or boxed: {names}. Mend those answers, or the reward, which gets only the reply."
+        )
+
+
+def _answer_of(task: Task) -> str | None:
+    with suppress(UserError):  # the row has none
+        answer = ground_truth(task["columns"])
+        answer = answer[0] if isinstance(answer, list) and answer else answer
+        return str(answer) if isinstance(answer, str | int | float) else None
+    return None

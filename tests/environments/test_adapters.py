@@ -1,0 +1,182 @@
+"""Other people's environments and agents, against the real packages."""
+
+import json
+import random
+import socket
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import foreign
+import openai
+import pytest
+import uvicorn
+from scripted import Says, Texts, play, play_texts
+from small_runs import lines, recipe
+from tiny import make_tokenizer
+
+from rlvr_lightning import UserError
+from rlvr_lightning.datamodules import EnvironmentDataModule, PromptDataModule
+from rlvr_lightning.environments import Episode, call_text
+from rlvr_lightning.environments.adapters import Agent, OpenEnv, TextArena, Verifiers
+from rlvr_lightning.environments.adapters.gateway import gateway
+from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout.chat import Chat
+
+pytestmark = pytest.mark.slow
+
+
+def results(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]
+
+
+@contextmanager
+def openenv_server(kind):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(foreign.openenv_app(kind), log_level="critical"))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def test_an_agents_turns_go_on_from_the_ids_that_were_sampled():
+    chat = Chat(make_tokenizer())
+    texts = ['<tool_call> {"arguments":{"a":2,"b":3},"name":"add"}</tool_call>', "hello", "five"]
+    replies = [(*(token for letter in text for token in chat.encode(letter)), chat.end_id) for text in texts]
+    episode = play(chat, Says(replies), Agent(foreign.agent), {"question": "2 + 3?"})
+    assert [turn.ids for turn in episode.turns] == replies and results(episode) == ["5"] and episode.score.reward == 0.4
+    for turn, following in zip(episode.turns, episode.turns[1:], strict=False):
+        assert following.context[: len(turn.context + turn.ids)] == turn.context + turn.ids
+    assert not gateway().worlds
+
+
+def test_a_plain_agent_may_stream_and_start_afresh_and_only_its_key_works():
+    def agent(task, base_url, api_key):
+        def ask(key, text, **options):
+            client = openai.OpenAI(base_url=base_url, api_key=key)
+            return client.chat.completions.create(model="m", messages=[{"role": "user", "content": text}], **options)
+
+        with pytest.raises(openai.AuthenticationError):
+            ask("another", "One")
+        with pytest.raises(openai.BadRequestError, match="one reply at a time"):
+            ask(api_key, "One", n=2)
+        first = "".join(chunk.choices[0].delta.content for chunk in ask(api_key, "One", stream=True))
+        return float(first == "a" and ask(api_key, "Two").choices[0].message.content == "b")
+
+    episode = play_texts(Agent(agent), "a", "b")
+    assert episode.score.reward == 1 and [turn.prompt for turn in episode.turns] == [
+        [{"role": "user", "content": text}] for text in ("One", "Two")
+    ]
+
+
+def test_an_agent_that_runs_out_of_turns_earns_0_and_one_that_fails_is_named():
+    assert play_texts(Agent(foreign.agent, max_turns=2), "abc", task={"question": "?"}).score.reward == 0
+    with pytest.raises(UserError, match=r"KeyError: 'question' \(.*foreign.py:\d+\)"):
+        play_texts(Agent(foreign.agent), "abc")
+    assert not gateway().worlds
+
+
+def test_verifiers_runs_its_own_tools_and_rubric():
+    data = EnvironmentDataModule(Verifiers("foreign:load_environment", {"size": 30}))
+    task = data.dev_tasks[0]
+    episode = play_texts(data.environment, call_text("add", a=2, b=3), task["row"]["answer"], task=task)
+    assert results(episode) == ["5"] and episode.messages[0]["content"] == "Add." and episode.turn_rewards == [0, 1]
+    assert episode.score.metrics["metric/right"] == 1 and len(data.dev_tasks) == 3
+    assert not [task for task in data.first_train_tasks(50) if task["row"] in [dev["row"] for dev in data.dev_tasks]]
+    data.environment.max_turns = 1
+    assert play_texts(data.environment, call_text("add", a=2, b=3), task=task).score.metrics["metric/right"] == 0
+
+
+def test_trls_factory_makes_an_object_for_each_episode():
+    environment = PromptDataModule([foreign.counted], "Counter", environment_factory=foreign.Counter).environment
+    tasks = [environment.parse_task({"prompt": [{"role": "user", "content": "Go. "}], "goal": goal}) for goal in (2, 4)]
+    step = call_text("step_up", by=2)
+    first, second = loop.play(environment, Texts(step, step, "1"), list(map(Episode, tasks)))
+    assert second.messages[0]["content"] == "Go. Count to 4." and results(first) == results(second) == ["2", "4"]
+    assert [tool["function"]["name"] for tool in first.messages[0]["tools"]] == ["step_up"]
+    assert (first.score.reward, second.score.reward) == (4, 5)
+
+
+def test_textarena_games_keep_their_own_chance_when_they_interleave():
+    def games(count):
+        episodes = [Episode({"seed": seed}) for seed in range(count)]
+        loop.play(TextArena("2048-v0", max_turns=6), Texts("[up]", "[left]", "[down]", "[right]"), episodes)
+        return [episode.messages for episode in episodes]
+
+    state = random.getstate()
+    many = games(6)
+    assert many[:1] == games(1) and many == games(6) and many[0] != many[1] and random.getstate() == state
+
+
+def test_textarena_with_an_opponent():
+    game = TextArena("TicTacToe-v0", players=2, opponent=foreign.first_free_cell)
+    won, lost = (play_texts(game, "[6]", "[7]", "[8]", task={"seed": seat}) for seat in (0, 1))
+    assert (won.turn_rewards, won.score.metrics["win"], lost.turn_rewards) == ([0, 0, 1], True, [0, -1])
+    assert all(len(turn.prompt) == 1 for turn in won.turns)
+    with pytest.raises(UserError, match="Cannot start TicTacToe-v0"):
+        TextArena("TicTacToe-v0")
+
+
+def test_openenv_with_a_typed_action_and_with_mcp_tools():
+    with openenv_server("typed") as url:
+        replies = call_text("act", steps="many"), call_text("act", steps=2), call_text("act", steps=3)
+        episode = play_texts(OpenEnv(url), *replies, task={"seed": 7})
+    assert episode.messages[0]["content"] == "Seed 7" and episode.turn_rewards == [0, 2, 3]
+    assert results(episode) == ["Error: the arguments do not fit act.", "Turn 1", "Turn 2"]
+    with openenv_server("mcp") as url:
+        episode = play_texts(OpenEnv(url), call_text("add", a=2, b=3), "Five")
+    assert "Add 2 and 3." in episode.messages[0]["content"] and "5" in results(episode)[0]
+    with pytest.raises(UserError, match="no OpenEnv server"):
+        OpenEnv(url)
+
+
+def trains(cli, *flags):
+    code, out, err = cli("fit", *flags, "--trainer.max_steps", 2, "--output", "run")
+    assert code == 0, err
+    steps = lines("run/metrics.jsonl")
+    assert len(steps) == 2 and all(step["train/failed"] == 0 and step["train/logprob_gap"] < 1e-4 for step in steps)
+    return max(step["train/grad_norm"] for step in steps)
+
+
+def adapter(kind, **arguments):
+    return {"class_path": f"rlvr_lightning.environments.adapters.{kind}", "init_args": arguments}
+
+
+def test_an_agent_trains(cli, model_folder):
+    Path("tasks.jsonl").write_text("\n".join(json.dumps({"question": f"{n} + 1?"}) for n in range(12)))
+    flags = recipe(
+        model_folder(), environment=adapter("Agent", agent="foreign:agent"), data={"train_file": "tasks.jsonl"}
+    )
+    assert trains(cli, *flags) > 0
+    assert "--trust_checkpoint" in cli("validate", "--ckpt_path", "run/last.ckpt")[2]
+
+
+def test_verifiers_trains(cli, model_folder):
+    assert trains(cli, *recipe(model_folder(), environment=adapter("Verifiers", name="foreign:load_environment"))) > 0
+
+
+def test_textarena_trains(cli, model_folder):
+    game = adapter("TextArena", game="GuessTheNumber-v0")
+    assert trains(cli, *recipe(model_folder(), environment=game, entropy_bonus=0.01)) > 0  # all its replies are invalid
+
+
+def test_openenv_trains(cli, model_folder):
+    with openenv_server("text") as url:
+        assert trains(cli, *recipe(model_folder(), environment=adapter("OpenEnv", base_url=url))) > 0
+
+
+def test_trls_factory_trains_with_no_rows_at_all(cli, model_folder):
+    data = {
+        "environment_factory": "foreign:Counter",
+        "rewards": ["foreign:counted"],
+        "true_score": "Counter",
+        "dev_size": 2,
+    }
+    model = {"class_path": "GRPO", "init_args": {"model_name_or_path": model_folder(), "max_new_tokens": 5}}
+    config = {"model": model, "data": {"class_path": "PromptDataModule", "init_args": data}}
+    assert trains(cli, "--config", json.dumps(config), "--trainer.precision", "32-true") > 0
+    assert "environment_factory" in cli("validate", "--ckpt_path", "run/last.ckpt")[2]
