@@ -55,8 +55,7 @@ stages:
         warmup_steps: 3
     data: *problems
     trainer:
-      max_steps: 24
-      val_check_interval: 8
+      max_steps: 10
 
   # Other problems than those that chose the checkpoints.
   after_sft:
