@@ -63,7 +63,7 @@ stages:
     ckpt_path: stage:sft
     data: &fresh
       class_path: rlvr_lightning.datamodules.EnvironmentDataModule
-      init_args: {environment: *calculator, dev_size: 200, dev_seed: *held_out}
+      init_args: {environment: *calculator, train_file: null, dev_size: 200, dev_seed: *held_out}
 
   after_rl:
     command: validate

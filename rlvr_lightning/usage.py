@@ -38,7 +38,8 @@ The run:
   --hub.repo_id OWNER/NAME         Push the model to the Hugging Face Hub.
 
 The algorithm:
-  --model CLASS                    GRPO, CISPO, DAPO, DrGRPO, GSPO, MaxRL, RAFT, RLOO, SFT, or your own.
+  --model CLASS                    GRPO, CISPO, DAPO, DrGRPO, GSPO, MaxRL, RAFT, RLOO, GiGPO, TreeCredit,
+                                   PPO, Distill, SFT, or your own.
   --model.model_name_or_path NAME  A Hub id or a folder.
   --model.learning_rate RATE
   --model.group_size N             Episodes for each task.
@@ -46,6 +47,10 @@ The algorithm:
   --model.temperature T
   --model.beta WEIGHT              Of the KL term against the starting model.
   --model.chat_template_kwargs MAP Such as '{{"enable_thinking": false}}'.
+
+To sample elsewhere, or earlier:
+  --model.sampler vllm             On vLLM: a server that the run starts, or those of --model.vllm_servers.
+  --model.max_lag N                Steps that sampling may run ahead of the update.
 
 If memory runs out:
   --model.lora_rank N              Train an adapter, and not all weights.

@@ -43,12 +43,13 @@ class CollapseWarnings(Callback):
         groups = outputs["groups"]
         names = ours(pl_module).data.environment.objective, "accuracy", "win", "reward"
         score = next(name for name in names if f"train/{name}" in metrics)
+        compares = getattr(pl_module, "compares_episodes", True)
         measures = {
             "step": trainer.global_step,
             "reward": metrics["train/reward"],
             "score": metrics[f"train/{score}"],
             "cut_off": metrics["train/cut_off"],
-            "equal": fmean(map(equal_rewards, groups)),  # of the groups trained on, so that a refill counts
+            "equal": fmean(map(equal_rewards, groups)) * compares,  # of those trained on, so that a refill counts
             "reasoning": fmean(_reasoning(text) for group in groups for episode in group for text in episode.replies),
         }
         self._first = [*self._first, measures][: self.window]

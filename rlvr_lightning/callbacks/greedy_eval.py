@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.saving import Checkpoints
+from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import copy_file, write_json
 from rlvr_lightning.modules import loops
@@ -31,10 +32,18 @@ class GreedyEval(Callback):
         samples: Also sample this many episodes of each task, for pass@k.
         temperature: Of those samples.
         keep: Evaluations whose predictions stay, besides the first and the best. Every metrics.json stays.
+        top_k: Draw the samples from only so many of the likeliest tokens. 0 is all.
+        top_p: And from only the fewest tokens that make up this much of the probability.
     """
 
     def __init__(
-        self, max_new_tokens: int | None = None, samples: int = 0, temperature: float = 1.0, keep: int = 10
+        self,
+        max_new_tokens: int | None = None,
+        samples: int = 0,
+        temperature: float = 1.0,
+        keep: int = 10,
+        top_k: int = 0,
+        top_p: float = 1.0,
     ) -> None:
         require(keep >= 1, "--eval.keep must be at least 1.")
         require(max_new_tokens is None or max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")
@@ -43,6 +52,10 @@ class GreedyEval(Callback):
         self.samples = samples
         self.temperature = temperature
         self.keep = keep
+        self.truncation = Truncation(top_k, top_p)
+        require(
+            samples or self.truncation == WHOLE, "--eval.top_k and --eval.top_p act on samples. Set --eval.samples."
+        )
         self.history: dict[int, dict[str, float]] = {}  # metrics by step
         self.best_step: int | None = None
         self.objective = "reward"
@@ -58,7 +71,9 @@ class GreedyEval(Callback):
                 loops.evaluate_every(trainer, interval if isinstance(interval, int) else DEFAULT_INTERVAL)
         bar = trainer.progress_bar_callback
         progress = bar.on_evaluation if isinstance(bar, Progress) else None
-        plan = EvaluationPlan(self.max_new_tokens, self.samples, self.temperature, progress, should_stop)
+        plan = EvaluationPlan(
+            self.max_new_tokens, self.samples, self.temperature, progress, should_stop, self.truncation
+        )
         ours(pl_module).evaluation_plan = plan
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

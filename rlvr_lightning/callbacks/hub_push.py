@@ -13,11 +13,11 @@ from typing import Any, Literal, NamedTuple
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks.saving import Checkpoints
+from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import link
 from rlvr_lightning.modules.model import ModelModule, ours
-from rlvr_lightning.modules.strategy import from_all_ranks
 from rlvr_lightning.runs import hub
 from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.export import export

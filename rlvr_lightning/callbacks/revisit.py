@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from statistics import median_low
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -47,10 +47,14 @@ class Revisit(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: list[Task], batch_idx: int
     ) -> None:
-        count = min(len(self.waiting), int(self.share * len(batch)))
-        # Random places: a stratified batch has each kind of task in a place of its own.
-        for place in seeded(ours(pl_module).data.seed, trainer.global_step, "revisit").sample(range(len(batch)), count):
-            batch[place] = self.waiting.popleft()
+        module = cast(PolicyGradient, pl_module)
+        step, *later = module.steps_to_start()
+        batches = {} if module.is_sampled_ahead(step) else {step: batch}
+        for step, tasks in (batches | {each: module.data.tasks_ahead(each) for each in later}).items():
+            count = min(len(self.waiting), int(self.share * len(tasks)))
+            # Random places: a stratified batch has each kind of task in a place of its own.
+            for place in seeded(module.data.seed, step, "revisit").sample(range(len(tasks)), count):
+                tasks[place] = self.waiting.popleft()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int

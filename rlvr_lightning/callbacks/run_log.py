@@ -90,6 +90,7 @@ class RunLog(Callback):
         places = sorted({(step * self.groups + i) % len(groups) for i in range(min(self.groups, len(groups)))})
         rows = [
             {"step": step, "group": place, "sample": sample, "advantage": advantage, **prediction(episode)}
+            | {"versions": [turn.version for turn in episode.turns]}
             for place in places
             for sample, (episode, advantage) in enumerate(zip(groups[place], outputs["advantages"][place], strict=True))
         ]

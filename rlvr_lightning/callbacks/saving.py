@@ -11,13 +11,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import RunStopped, log, require
 from rlvr_lightning.files import copy_file, link
 from rlvr_lightning.meters import silence_lost_terminal
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.model import ours
-from rlvr_lightning.modules.strategy import from_all_ranks
 from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.export import export
 from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, is_rank_zero, run_folder, step_of

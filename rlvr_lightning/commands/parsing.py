@@ -8,10 +8,14 @@ import transformers
 from rlvr_lightning.workflows.settings import Settings
 
 
-def settings_of(command: str, argv: list[str]) -> Settings:
-    """The options that say where other settings come from are read first."""
+def hide_loading_bars() -> None:
     if not os.environ.get("RLVR_DEBUG"):
         transformers.logging.disable_progress_bar()
+
+
+def settings_of(command: str, argv: list[str]) -> Settings:
+    """The options that say where other settings come from are read first."""
+    hide_loading_bars()
     early = argparse.ArgumentParser(f"rlvr-lightning {command}", add_help=False, allow_abbrev=False)
     early.add_argument("--config", "-c", action="append", default=[])
     early.add_argument("--ckpt_path")

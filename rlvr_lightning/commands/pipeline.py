@@ -2,6 +2,7 @@
 
 import argparse
 
+from rlvr_lightning.commands.parsing import hide_loading_bars
 from rlvr_lightning.commands.printing import show
 from rlvr_lightning.usage import COMMANDS
 from rlvr_lightning.workflows import pipeline
@@ -19,6 +20,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--config", "-c", required=True, help="A file of stages: a path, or a shipped config's name.")
     parser.add_argument("--output", required=True, help="A new folder, or that of an earlier attempt.")
+    hide_loading_bars()
     given, flags = parser.parse_known_args(argv)
     try:
         show(pipeline(given.config, given.output, from_flags(flags), listener=show))

@@ -20,7 +20,16 @@ def main(argv: list[str]) -> None:
     folder = None if config.output else new_folder(config.trainer.default_root_dir, "predict")
     output = folder / "predictions.jsonl" if folder else config.output
     try:
-        predictions = predict(module, config.prompts, data, output, config.temperature, config.eval.max_new_tokens)
+        predictions = predict(
+            module,
+            config.prompts,
+            data,
+            output,
+            config.temperature,
+            config.eval.max_new_tokens,
+            config.top_k,
+            config.top_p,
+        )
     finally:
         if folder:
             with suppress(OSError):

@@ -75,6 +75,7 @@ class EnvironmentDataModule(LightningDataModule):
         self.limits = Limits(concurrency, time_limit, max_failed_share)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._order: tuple[int, list[int]] = (-1, [])
+        self.drawn_ahead: dict[int, list[Task]] = {}  # by step
 
     # Where tasks come from. Subclasses override these.
 
@@ -152,6 +153,12 @@ class EnvironmentDataModule(LightningDataModule):
             return seeded(self.seed, step, draw).sample(pool, min(count, len(pool)))
         places = (divmod(place, len(pool)) for place in range(step * count, (step + 1) * count))
         return [pool[self._shuffled(epoch, len(pool))[index]] for epoch, index in places]
+
+    def tasks_ahead(self, step: int) -> list[Task]:
+        """The tasks of a later step, which is to be sampled early. That step gets this very list, changes included."""
+        if step not in self.drawn_ahead:
+            self.drawn_ahead[step] = list(self.train_tasks(step))
+        return self.drawn_ahead[step]
 
     def first_train_tasks(self, count: int) -> list[Task]:
         """So many tasks, in the order of a run's steps."""
@@ -234,6 +241,7 @@ class EnvironmentDataModule(LightningDataModule):
         else:
             require(self.dev_tasks, "The dev set is empty. Set --data.dev_file.")
         if stage == "fit":
+            self.drawn_ahead = {}
             self.train_tasks(0)
 
     def train_dataloader(self) -> Steps:
@@ -241,7 +249,8 @@ class EnvironmentDataModule(LightningDataModule):
 
     def _next_tasks(self) -> list[Task]:
         assert self.trainer is not None
-        return self.train_tasks(self.trainer.global_step)
+        step = self.trainer.global_step
+        return self.drawn_ahead.pop(step, None) or self.train_tasks(step)
 
     def val_dataloader(self) -> OneBatch:
         return OneBatch(self.dev_tasks)

@@ -54,6 +54,14 @@ def adapter_tokenizer(name: str, base_tokenizer: Any, trust_remote_code: bool = 
     return tokenizer
 
 
+def rank_of(name: str) -> int:
+    from peft import LoraConfig
+
+    with loading(name, FLAG):
+        config = LoraConfig.from_pretrained(name)
+        return max([config.r, *config.rank_pattern.values()])
+
+
 def _file_of(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 

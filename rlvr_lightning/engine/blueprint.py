@@ -107,8 +107,9 @@ def empty_adapter(blueprint: Blueprint, base: Any) -> Any:
 
 
 def load_into(model: Any, state_dict: Mapping[str, Tensor]) -> None:
-    """Load a checkpoint's weights into a model that no module holds."""
-    load_trained(model, {name.removeprefix("policy.model."): tensor for name, tensor in state_dict.items()})
+    """Load a checkpoint's weights into a model that no module holds. A value head is no part of it."""
+    own = {name: tensor for name, tensor in state_dict.items() if not name.startswith("policy.value_head.")}
+    load_trained(model, {name.removeprefix("policy.model."): tensor for name, tensor in own.items()})
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -17,12 +18,26 @@ from rlvr_lightning.engine.tree.scoring import close, tree_log_probs
 from rlvr_lightning.errors import log
 
 
+class ValueHead(nn.Module):
+    """Reads the expected return off the model's last hidden state. It starts at 0."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[tokens, width] -> [tokens]. Not as a matrix product, which autocast would round to bf16."""
+        return (hidden.float() * self.weight).sum(-1) + self.bias
+
+
 class Policy(nn.Module):
     """Wraps a transformers model, or a peft model around one."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, with_value_head: bool = False) -> None:
         super().__init__()
         self.model = model
+        self.value_head = ValueHead(self.network.get_output_embeddings().in_features) if with_value_head else None
         self.on_tree = False
         self.sampler_class: type[Sampler] | None = None  # by default the tree's, or else the plain one
         self.sampler_settings = SamplerSettings()
@@ -68,16 +83,20 @@ class Policy(nn.Module):
         return tree_batches(traces, budget, switch_length(self.network.config), keep_open)
 
     def forward(
-        self, episodes: Batch | Sequence[Trace], temperature: float = 1.0, entropy: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and entropies (0 unless asked for) of all reply tokens, in order: [tokens] each."""
+        self, episodes: Batch | Sequence[Trace], temperature: float = 1.0, entropy: bool = False, values: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Log-probabilities and entropies (0 unless asked for) of all reply tokens, in order: [tokens] each.
+
+        With `values`, a policy that has a value head adds a third: the value of the state before each token.
+        """
+        value_head = self.value_head if values else None
         with self._fresh_casts():
             if not self.on_tree:
                 traces = episodes.traces if isinstance(episodes, Batch) else episodes
-                return plain_log_probs(self.network, traces, temperature, entropy)
+                return plain_log_probs(self.network, traces, temperature, entropy, value_head)
             batch = episodes if isinstance(episodes, Batch) else self.micro_batches(episodes, ALL)[0]
             assert isinstance(batch, TreeBatch)
-            result = tree_log_probs(self.network, batch, temperature, entropy)
+            result = tree_log_probs(self.network, batch, temperature, entropy, value_head)
         if batch is episodes:
             self._unfinished = batch
         if not torch.is_grad_enabled():
@@ -115,7 +134,7 @@ class Policy(nn.Module):
     # Sampling.
 
     @contextmanager
-    def sampler(self) -> Iterator[Sampler]:
+    def sampler(self, version: int = 0) -> Iterator[Sampler]:
         """The run's one sampler, with the weights as they are now and an empty cache.
 
         Even if the weights are the same: what it held would change the rounding, and a resumed run would not have it.
@@ -126,6 +145,7 @@ class Policy(nn.Module):
         self._sampler = None
         if sampler is None or type(sampler) is not kind or sampler.settings != self.sampler_settings:
             sampler = kind(self.network, self.sampler_settings)
+        sampler.version = version
         with self._fresh_casts():
             try:
                 sampler.update_weights()
@@ -133,6 +153,16 @@ class Policy(nn.Module):
             finally:
                 sampler.rest()
         self._sampler = sampler
+
+    def twin(self) -> Self:
+        """A copy that can sample while this one trains. The two share their frozen weights."""
+        return deepcopy(self, {id(weight): weight for weight in self.parameters() if not weight.requires_grad})
+
+    @torch.no_grad()
+    def take_weights_of(self, other: "Policy") -> None:
+        for own, theirs in zip(self.parameters(), other.parameters(), strict=True):
+            if own.requires_grad:
+                own.copy_(theirs)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets a sampler of its own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
@@ -52,26 +52,32 @@ def split_at(trace: Trace, switch: int) -> Trace:
 
 
 def plain_log_probs(
-    model: PreTrainedModel, traces: Sequence[Trace], temperature: float, entropy: bool
-) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropies of all reply tokens, in order, from the model's own forward pass."""
+    model: PreTrainedModel,
+    traces: Sequence[Trace],
+    temperature: float,
+    entropy: bool,
+    value_head: nn.Module | None = None,
+) -> tuple[Tensor, ...]:
+    """Log-probabilities, entropies and any values of all reply tokens, in order, from the model's own forward pass."""
     switch = switch_length(model.config)
     split = [split_at(trace, switch) for trace in traces]
     is_long = [len(span.inputs) > switch for trace in split for span in trace for _ in span.ids]
     if len(set(is_long)) == 1:
-        logits = _logits(model, split)
+        logits, hidden = _outputs(model, split)
     else:  # the longest row of a batch would choose the angles for all
-        short = _logits(model, [[span for span in trace if len(span.inputs) <= switch] for trace in split])
-        long = _logits(model, [[span for span in trace if len(span.inputs) > switch] for trace in split])
-        logits = torch.cat([short, long])[torch.tensor(is_long).argsort(stable=True).argsort()]
+        short = _outputs(model, [[span for span in trace if len(span.inputs) <= switch] for trace in split])
+        long = _outputs(model, [[span for span in trace if len(span.inputs) > switch] for trace in split])
+        order = torch.tensor(is_long).argsort(stable=True).argsort()
+        logits, hidden = (torch.cat(pair)[order] for pair in zip(short, long, strict=True))
     tokens = torch.tensor([token for trace in traces for span in trace for token in span.ids], device=model.device)
     logp = (logits.float() / temperature).log_softmax(-1)
     chosen = logp.gather(1, tokens[:, None])[:, 0]
-    return chosen, head.entropy_of(logp) if entropy else torch.zeros_like(chosen)
+    entropies = head.entropy_of(logp) if entropy else torch.zeros_like(chosen)
+    return (chosen, entropies, value_head(hidden)) if value_head else (chosen, entropies)
 
 
-def _logits(model: PreTrainedModel, traces: Sequence[Trace]) -> Tensor:
-    """[reply tokens, vocabulary], from right-padded rows."""
+def _outputs(model: PreTrainedModel, traces: Sequence[Trace]) -> tuple[Tensor, Tensor]:
+    """Logits [reply tokens, vocabulary] and the head's input [reply tokens, hidden], from right-padded rows."""
     sequences: list[Ids] = []
     places = []
     for trace in traces:
@@ -81,10 +87,12 @@ def _logits(model: PreTrainedModel, traces: Sequence[Trace]) -> Tensor:
             places += [(len(sequences), len(span.context) - 1 + i) for i in range(len(span.ids))]
             sequences.append(span.inputs)
     ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=-1).to(model.device)
-    with without_cudnn():
+    hidden: list[Tensor] = []
+    layer = model.get_output_embeddings()
+    with without_cudnn(), layer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
         logits = model(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), use_cache=False).logits
     rows, columns = torch.tensor(places, device=model.device).T
-    return logits[rows, columns]
+    return logits[rows, columns], hidden[-1][rows, columns] if hidden else logits[rows, columns, :0]
 
 
 def _continues(span: Span, before: Span) -> bool:

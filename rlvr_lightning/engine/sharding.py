@@ -21,7 +21,8 @@ def shard(policy: nn.Module, mesh: Any) -> None:
 @contextmanager
 def gathered(policy: nn.Module) -> Iterator[None]:
     """Hold all weights on every rank, so that each can run as many no-grad passes as it likes. All ranks must enter."""
-    units: list[Any] = [module for module in policy.modules() if isinstance(module, FSDPModule)]
+    # One without hooks is gathered already.
+    units: list[Any] = [each for each in policy.modules() if isinstance(each, FSDPModule) and each._forward_pre_hooks]
     hooks = [(unit._forward_pre_hooks, unit._forward_hooks) for unit in units]
     for unit in units:
         unit.unshard()

@@ -43,6 +43,8 @@ class Turn:
     reward: float | None = None  # what a world gave for this turn
     message: Message | None = None  # the reply with its tool calls parsed, if it has any
     plain_text: str | None = None  # the text less its special tokens, if it has any
+    version: int = 0  # how many steps the weights that wrote it had been trained for
+    state: Hashable = None  # the world's name for the state that it was written in, if it gave one
 
     @property
     def reply(self) -> Message:
@@ -61,6 +63,7 @@ class Episode:
     out_of_room: bool = False  # ended by the limit on an episode's tokens
     error: str | None = None  # why the environment failed on it. It then has no score, and is left out.
     traceback: str = ""
+    begun: Turn | None = None  # the beginning of the next reply, for a local model to finish
 
     @property
     def replies(self) -> list[str]:
@@ -93,6 +96,7 @@ class Feedback:
     done: bool = False
     metrics: Mapping[str, float | bool] = field(default_factory=dict)  # a later turn's replace those of the same name
     conversation: Sequence[Message] | None = None  # instead of `messages`: all that the next turn is to see
+    state: Hashable = None  # a name for the state that the next turn meets: see `Environment.state_of`
 
 
 class World:
@@ -183,6 +187,11 @@ class Environment:
     def view(self, messages: list[Message]) -> list[Message]:
         """The part of the conversation that the player sees."""
         return messages
+
+    def state_of(self, episode: Episode, number: int) -> Hashable:
+        """A name for the state that a turn was written in. `GiGPO` compares turns that met the same one."""
+        turn = episode.turns[number]
+        return json.dumps(turn.prompt, default=str) if turn.state is None else turn.state
 
     def score_all(self, episodes: Sequence[Episode]) -> list[Score]:
         """Judge many episodes. Override it to work in batches or to use token counts."""

@@ -30,6 +30,8 @@ class CISPO(PolicyGradient):
         beta: float = 0.0,
         entropy_bonus: float = 0.0,
         updates_per_step: int = 1,
+        max_lag: int = 0,
+        importance_cap: float = 3.0,
         learning_rate: float = 1e-5,
         warmup_steps: int = 0,
         schedule: Literal["constant", "linear", "cosine"] = "constant",
@@ -54,6 +56,8 @@ class CISPO(PolicyGradient):
         cache_gib: float | None = None,
         compile_decoding: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        vllm_servers: list[str] | str | None = None,
+        vllm_options: dict[str, Any] | None = None,
         **kwargs: Any,  # for a further base, as in `class Mine(CISPO, DAPO)`
     ) -> None:
         super().__init__(**inherited(PolicyGradient, locals()), **kwargs)

@@ -37,6 +37,8 @@ class DAPO(GRPO):
         beta: float = 0.0,
         entropy_bonus: float = 0.0,
         updates_per_step: int = 1,
+        max_lag: int = 0,
+        importance_cap: float = 3.0,
         learning_rate: float = 1e-5,
         warmup_steps: int = 0,
         schedule: Literal["constant", "linear", "cosine"] = "constant",
@@ -61,6 +63,8 @@ class DAPO(GRPO):
         cache_gib: float | None = None,
         compile_decoding: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        vllm_servers: list[str] | str | None = None,
+        vllm_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(GRPO, locals()))
         require(max_draws >= 1, "--model.max_draws must be at least 1.")

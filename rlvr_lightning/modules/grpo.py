@@ -35,6 +35,8 @@ class GRPO(PolicyGradient):
         beta: float = 0.0,
         entropy_bonus: float = 0.0,
         updates_per_step: int = 1,
+        max_lag: int = 0,
+        importance_cap: float = 3.0,
         learning_rate: float = 1e-5,
         warmup_steps: int = 0,
         schedule: Literal["constant", "linear", "cosine"] = "constant",
@@ -59,6 +61,8 @@ class GRPO(PolicyGradient):
         cache_gib: float | None = None,
         compile_decoding: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        vllm_servers: list[str] | str | None = None,
+        vllm_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(PolicyGradient, locals()))
         self.low = 1 - epsilon

@@ -18,8 +18,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rlvr_lightning.arguments import inherited
 from rlvr_lightning.engine.blueprint import trainable_parameters
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.engine.scoring import Batch, Span, Trace
-from rlvr_lightning.engine.sharding import local
+from rlvr_lightning.engine.sharding import gathered, local
 from rlvr_lightning.engine.vision import tower_parameters
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import log, memory_advice, require
@@ -29,7 +31,7 @@ from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.modules.muon import embeddings
 from rlvr_lightning.modules.optimizers import RateSchedule, build_optimizer, decay_curve
 from rlvr_lightning.modules.step import OptimizerStep
-from rlvr_lightning.modules.strategy import FullySharded, from_all_ranks, share_of
+from rlvr_lightning.modules.strategy import FullySharded
 
 MAX_SKIPPED = 5
 LIGHTNING_MAX_EPOCHS = 1000  # its value for "unset"
@@ -81,6 +83,8 @@ class Learner(FirstReleaseNames, ModelModule):
         cache_gib: float | None = None,
         compile_decoding: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        vllm_servers: list[str] | str | None = None,
+        vllm_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(ModelModule, locals()))
         require(0 <= learning_rate < math.inf, "--model.learning_rate must be a number, 0 or more.")
@@ -105,7 +109,7 @@ class Learner(FirstReleaseNames, ModelModule):
 
     def split_into_micro_batches(self, traces: Sequence[Trace], keep_open: bool = True) -> Sequence[Batch]:
         """This rank's share of a step's episodes. Give each batch to `self.policy`, in order, within `optimize`."""
-        own = range(len(traces))[share_of(len(traces), self.global_rank, self.trainer.world_size)]
+        own = range(len(traces))[self._share_of(traces)]
         # FSDP's ranks must all take the same passes in the same order, and open prefixes would set them apart.
         keep_open = keep_open and not self._is_sharded
         assert self.micro_batch_tokens
@@ -115,6 +119,26 @@ class Learner(FirstReleaseNames, ModelModule):
     def count_tokens(self, batches: Sequence[Batch]) -> int:
         """The tokens that one pass over all ranks' batches computes. All ranks must ask."""
         return sum(from_all_ranks(sum(batch.tokens for batch in batches)))
+
+    @torch.no_grad()
+    def measure_tokens(
+        self, policy: Policy, traces: Sequence[Trace], measure: Callable[[Batch], Tensor]
+    ) -> list[Tensor]:
+        """[reply tokens] for each episode, with no gradient. All ranks must ask: they share the work and the result.
+
+        `measure` puts one batch through `policy`, which may be another than the one that is trained.
+        """
+        own = [index for index in range(len(traces))[self._share_of(traces)] if traces[index]]
+        found = {}
+        assert self.micro_batch_tokens
+        with gathered(policy):
+            for batch in policy.micro_batches([traces[index] for index in own], self.micro_batch_tokens) if own else ():
+                lengths = [sum(len(span.ids) for span in trace) for trace in batch.traces]
+                for index, values in zip(batch.indices, measure(batch).cpu().split(lengths), strict=True):
+                    found[own[index]] = values.tolist()
+        for share in from_all_ranks(found):
+            found |= share
+        return [torch.tensor(found.get(index, []), dtype=torch.float64) for index in range(len(traces))]
 
     def optimize(
         self, batches: Sequence[AnyBatch], loss_of: Callable[[AnyBatch], Tensor], last: bool = True
@@ -196,8 +220,8 @@ class Learner(FirstReleaseNames, ModelModule):
                 self.manual_backward(loss * scale)
                 self.policy.finish_backward()
             for _ in range(idle_passes):  # FSDP's ranks move in step
-                logp, _ = self.policy([[Span((0,), (0,))]])
-                self.manual_backward(logp.sum() * 0)
+                outputs = self.policy([[Span((0,), (0,))]], values=True)
+                self.manual_backward(torch.cat(outputs).sum() * 0)
         return total.item()
 
     def _summed_gradients(self) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """A language model in a LightningModule: loading it, playing episodes with it, and checkpoints."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any, Literal, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch.nn.modules.module import _IncompatibleKeys
@@ -21,18 +21,23 @@ from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.engine import adapters, allocator, blueprint, loading, sharding, vision
 from rlvr_lightning.engine.budget import Budget, budget_of
 from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.ranks import failing_together, from_all_ranks
 from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
+from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
+from rlvr_lightning.engine.samplers.vllm import VllmSampler
+from rlvr_lightning.engine.servers.launching import serve_command
+from rlvr_lightning.engine.servers.options import ServerOptions
+from rlvr_lightning.engine.servers.pool import ServerPool
 from rlvr_lightning.engine.tree.walk import checkpoint_layers
 from rlvr_lightning.environments import Environment, Episode, Message, Task
 from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.errors import UserError, brief, memory_advice, require
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
+from rlvr_lightning.modules.playing import Share, play_share
 from rlvr_lightning.modules.strategy import (
     AbortOnFailure,
     FullySharded,
-    failing_together,
-    from_all_ranks,
     hide_from_ddp,
     share_of,
 )
@@ -60,15 +65,21 @@ class ModelModule(LightningModule):
         sample_batch_size: Episodes sampled at once on one device.
         token_tree: Compute each distinct token once. False takes the plain padded path, to sample and to train.
         trust_remote_code: Run Python code that comes with the model.
-        sampler: What writes the replies: tree, plain, or the import path of a Sampler class.
+        sampler: What writes the replies: tree, plain, vllm, or the import path of a Sampler class.
         cache_gib: The limit on the sampler's cache. By default, what the device can spare.
         compile_decoding: Put the sampler's decode step through torch.compile, which takes a while at the start.
         chat_template_kwargs: The chat template's own options, such as {"enable_thinking": false}.
+        vllm_servers: For the sampler vllm, the addresses of running servers. With none, the run starts its own.
+        vllm_options: Its other settings: program, flags, devices, folder, timeout, patience and tolerance.
     """
 
     policy: Policy
     device_budget: Budget
     chat: Chat
+
+    has_value_head = False
+    temperature = 1.0  # of training
+    max_lag = 0
 
     def __init__(
         self,
@@ -88,6 +99,8 @@ class ModelModule(LightningModule):
         cache_gib: float | None = None,
         compile_decoding: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        vllm_servers: list[str] | str | None = None,
+        vllm_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -96,7 +109,11 @@ class ModelModule(LightningModule):
         require(lora_rank >= 0, "--model.lora_rank must be 0 (train all weights) or more.")
         require(not quantization or lora_rank or adapter, "Quantized weights are frozen. Set --model.lora_rank too.")
         require(cache_gib is None or 0 < cache_gib < math.inf, "--model.cache_gib must be a number above 0, or null.")
-        self.sampler_class = _sampler_class(sampler)
+        require(sampler == "vllm" or not vllm_servers, "To use --model.vllm_servers, set --model.sampler vllm too.")
+        self.sampler_class = None if sampler == "vllm" else _sampler_class(sampler)
+        self.server_options = ServerOptions.of(vllm_servers, vllm_options) if sampler == "vllm" else None
+        self.servers: ServerPool | None = None
+        self._has_loaded_state = False
         self.cache_gib = cache_gib
         self.compile_decoding = compile_decoding
         self.chat_template_kwargs = chat_template_kwargs
@@ -158,15 +175,46 @@ class ModelModule(LightningModule):
             f"Precision {self.trainer.precision} would round small updates away or overflow. "
             "Set --trainer.precision to bf16-mixed or 32-true.",
         )
+        require(
+            self.trainer.num_nodes == 1 or not self.server_options or self.server_options.addresses,
+            "Other nodes cannot reach a server that the run starts. Start your own, and set --model.vllm_servers.",
+        )
         self.failures = FailureWatch()
         vars(self).pop("_example", None)
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = CheckpointFiles()
 
     def configure_callbacks(self) -> list[Callback]:
-        return [AbortOnFailure()] if self.trainer.world_size > 1 else []
+        callbacks: list[Callback] = [AbortOnFailure()] if self.trainer.world_size > 1 else []
+        return [*callbacks, StopSampling()] if self.server_options or self.max_lag else callbacks
+
+    def teardown(self, stage: str) -> None:
+        self.stop_sampling()
+
+    def stop_sampling(self) -> None:
+        """End whatever samples apart from this thread, such as a server that the run has started."""
+        if self.servers:
+            self.servers.close()
+        self.servers = None
+
+    def _open_servers(self) -> ServerPool | None:
+        if (options := self.server_options) is None or self.servers:
+            return self.servers
+
+        def command() -> list[str]:
+            rank = adapters.rank_of(self.adapter) if self.adapter else self.lora_rank
+            return serve_command(options, self.model_name_or_path, rank, self.max_lag + 1, self.trust_remote_code)
+
+        self.servers = ServerPool(options, bool(self.lora_rank or self.adapter), self.max_lag)
+        try:
+            self.servers.open(command)
+        except BaseException:
+            self.stop_sampling()
+            raise
+        return self.servers
 
     def configure_model(self) -> None:
+        self._open_servers()  # first, so that a wrong address does not wait for the model to load
         if not hasattr(self, "policy"):
             with memory_advice("while loading the model", "Set --model.lora_rank 8, and --model.quantization nf4."):
                 self._build_policy()
@@ -181,7 +229,7 @@ class ModelModule(LightningModule):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.data.seed if trainer else 0)  # every rank must draw the same adapter
             model, tokenizer = self._load(device, narrow=bool(trainer) and narrow)
-        self.policy = Policy(model).to(device)
+        self.policy = Policy(model, self.has_value_head).to(device)
         network = self.policy.network
         self.chat = Chat(tokenizer, network.generation_config.eos_token_id, self.chat_template_kwargs)
         self.chat.set_date(from_all_ranks(self.chat.date)[0] if trainer else self.chat.date)
@@ -259,7 +307,11 @@ class ModelModule(LightningModule):
 
     @contextmanager
     def player(
-        self, temperature: float = 0.0, max_new_tokens: int | None = None, keep: bool = True
+        self,
+        temperature: float = 0.0,
+        max_new_tokens: int | None = None,
+        keep: bool = True,
+        truncation: Truncation = WHOLE,
     ) -> Iterator[ModelPlayer]:
         """The model as a player; temperature 0 is greedy. All ranks must enter.
 
@@ -270,26 +322,47 @@ class ModelModule(LightningModule):
             self.sample_batch_size, cache_gib, self.compile_decoding, self.device_budget.resident
         )
         advice = f"Lower --model.cache_gib (now {cache_gib:.2g}) or --model.sample_batch_size."
-        with memory_advice("while sampling", advice), sharding.gathered(self.policy), self.policy.sampler() as sampler:
-            yield ModelPlayer(
-                sampler, self.chat, max_new_tokens or self.max_new_tokens, self.episode_limit, temperature
-            )
+        with memory_advice("while sampling", advice), sharding.gathered(self.policy), self._sampler() as sampler:
+            limit = max_new_tokens or self.max_new_tokens
+            yield ModelPlayer(sampler, self.chat, limit, self.episode_limit, temperature, truncation)
+
+    def _sampler(self) -> AbstractContextManager[Sampler]:
+        if (servers := self._open_servers()) is None:
+            return self.policy.sampler(self.global_step)
+        servers.expect(self.chat.tokenizer, self.temperature, self._has_loaded_state or self.global_step > 0)
+        sampler = VllmSampler(self.policy.network, self.policy.sampler_settings, servers)
+        sampler.version = self.global_step
+        sampler.update_weights()
+        return nullcontext(sampler)
 
     def play(
-        self, environment: Environment, episodes: list[Episode], temperature: float, max_new_tokens: int | None = None
+        self,
+        environment: Environment,
+        episodes: list[Episode],
+        temperature: float,
+        max_new_tokens: int | None = None,
+        truncation: Truncation = WHOLE,
     ) -> list[Episode]:
         """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back.
 
         Those on which the environment has failed have an `error`.
         """
-        own = episodes[share_of(len(episodes), self.global_rank, self.trainer.world_size)]
+        player = self.player(temperature, max_new_tokens)
+        if truncation != WHOLE:  # a subclass's own `player` need not know of it
+            player = self.player(temperature, max_new_tokens, truncation=truncation)
+        return self._gather(
+            partial(play_share, player, environment, episodes, self._share_of(episodes), self.data.limits)
+        )
+
+    def _share_of(self, items: Sized) -> slice:
+        """Those that are this rank's to work on."""
+        return share_of(len(items), self.global_rank, self.trainer.world_size)
+
+    def _gather(self, own_share: Callable[[], Share]) -> list[Episode]:
+        """The episodes of all ranks. If one rank fails, all do."""
         with failing_together():
-            with self.player(temperature, max_new_tokens) as player:
-                before = player.sampler.computed
-                runs = loop.unroll(environment, player, own, self.data.limits, scored=True)
-                self.tokens_computed = player.sampler.computed - before
-            loop.finish(environment, runs)
-        return [episode for share in from_all_ranks(own) for episode in share]
+            episodes, self.tokens_computed = own_share()
+        return [episode for share in from_all_ranks(episodes) for episode in share]
 
     def validation_step(self, tasks: list[Task], batch_idx: int = 0) -> None:
         """Score a greedy episode of each dev task, and log `dev/reward`, `dev/accuracy` and the rest."""
@@ -317,6 +390,8 @@ class ModelModule(LightningModule):
         def play(episodes: list[Episode], temperature: float = 0.0) -> list[Episode]:
             if plan.should_stop and plan.should_stop():
                 raise Interrupted
+            if temperature and plan.truncation != WHOLE:  # a subclass's own `play` need not know of it
+                return self.play(environment, episodes, temperature, plan.max_new_tokens, plan.truncation)
             return self.play(environment, episodes, temperature, plan.max_new_tokens)
 
         chunk = self.sample_batch_size * self.trainer.world_size  # a position costs much the same for few rows or many
@@ -336,6 +411,7 @@ class ModelModule(LightningModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         blueprint.load_trained(self, state_dict)
+        self._has_loaded_state = True
         return _IncompatibleKeys([], [])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -375,6 +451,13 @@ class ModelModule(LightningModule):
         return self.chat.adapt(prompt)
 
 
+class StopSampling(Callback):
+    """After a failure Lightning calls no `teardown`."""
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        ours(pl_module).stop_sampling()
+
+
 def ours(module: LightningModule) -> ModelModule:
     """The module that a callback is given, as one of ours."""
     return cast(ModelModule, module)
@@ -388,5 +471,5 @@ def _sampler_class(name: str) -> type[Sampler] | None:
             raise TypeError("it is not a subclass of rlvr_lightning.engine.samplers.Sampler")
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         problem = f"Cannot use the sampler {name}: {brief(error)}."
-        raise UserError(f"{problem} Set --model.sampler to tree, plain, or a class's import path.") from error
+        raise UserError(f"{problem} Set --model.sampler to tree, plain, vllm, or a class's import path.") from error
     return None if kind is TreeSampler else kind

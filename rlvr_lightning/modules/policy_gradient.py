@@ -1,25 +1,36 @@
 """The step that every policy-gradient algorithm takes."""
 
 import math
+import operator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import repeat
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from rlvr_lightning.arguments import inherited
+from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.engine.reference import Reference
+from rlvr_lightning.engine.samplers.base import WHOLE, Sampler, Truncation
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.environments.prompt import Prompts
 from rlvr_lightning.errors import RunStopped, UserError, log, require
+from rlvr_lightning.modules.credit import checked_advantages
 from rlvr_lightning.modules.learner import Learner
+from rlvr_lightning.modules.playing import Lookahead, play_share
 from rlvr_lightning.modules.step import Credit, CreditedEpisode, Group, Rollout, Update, episodes_of, trace_of
 from rlvr_lightning.modules.step import equal_rewards as equal_rewards
-from rlvr_lightning.modules.strategy import from_all_ranks
 from rlvr_lightning.modules.tokens import MicroBatch, Tokens, k3, token_means
 from rlvr_lightning.rollout.loop import first_prompt
+from rlvr_lightning.rollout.model_player import ModelPlayer
 from rlvr_lightning.seeds import derive
+
+MAX_LAG = 32
 
 
 class PolicyGradient(Learner):
@@ -31,7 +42,12 @@ class PolicyGradient(Learner):
         beta: The weight of the KL term against the starting model. At 0 no reference is kept.
         entropy_bonus: The weight of the policy's exact entropy at each reply token.
         updates_per_step: Optimizer updates on each batch of groups.
+        max_lag: How many steps sampling and the worlds may run ahead of the update.
+        importance_cap: With a lag, a token's loss is weighted by π_old / π_sampler, up to this.
     """
+
+    compares_episodes = True
+    """Whether it learns only from rewards that differ within a group."""
 
     def __init__(
         self,
@@ -41,6 +57,8 @@ class PolicyGradient(Learner):
         beta: float = 0.0,
         entropy_bonus: float = 0.0,
         updates_per_step: int = 1,
+        max_lag: int = 0,
+        importance_cap: float = 3.0,
         *,  # those of Learner
         learning_rate: float = 1e-5,
         warmup_steps: int = 0,
@@ -66,9 +84,17 @@ class PolicyGradient(Learner):
         cache_gib: float | None = None,
         compile_decoding: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        vllm_servers: list[str] | str | None = None,
+        vllm_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(**inherited(Learner, locals()))
-        require(group_size >= 2, "A group needs episodes to compare. Set --model.group_size to 2 or more.")
+        require(
+            group_size >= 2 or not self.compares_episodes,
+            "A group needs episodes to compare. Set --model.group_size to 2 or more.",
+        )
+        require(group_size >= 1, "--model.group_size must be at least 1.")
+        require(0 <= max_lag <= MAX_LAG, f"--model.max_lag must be from 0 to {MAX_LAG}.")
+        require(importance_cap >= 1, "--model.importance_cap is the largest ratio itself, so it must be at least 1.")
         require(0 < temperature < math.inf, "Training has to explore. Set --model.temperature above 0.")
         require(beta >= 0 and entropy_bonus >= 0, "--model.beta and --model.entropy_bonus must be 0 or more.")
         require(updates_per_step >= 1, "--model.updates_per_step must be at least 1.")
@@ -77,26 +103,33 @@ class PolicyGradient(Learner):
         self.updates_per_step = updates_per_step
         self.beta = beta
         self.entropy_bonus = entropy_bonus
+        self.max_lag = max_lag
+        self.importance_cap = importance_cap
+        self._ahead: Lookahead | None = None
         self.reference: Reference | None = None
         self._rollout: Rollout | None = None  # the one under way, which `sample_groups` adds its draws to
         self._told_of_limit = False
+        self._told_of_change = False
 
     def training_step(self, tasks: list[Task], batch_idx: int = 0) -> dict[str, Any]:
         """Sample, credit, update, log. Callbacks get the step's `metrics`, `groups` and `advantages`."""
         rollout = self.roll_out(tasks)
+        lag = {"lag": rollout.lag(self.global_step)} if self.max_lag else {}
         credit = self.assign_credit(rollout)
         update = self.update_policy(credit)
         return self.log_step(
-            rollout.metrics(update.tokens_trained) | update.metrics(),
+            rollout.metrics(update.tokens_trained) | update.metrics() | lag,
             groups=rollout.groups,
             advantages=[advantages.tolist() for advantages in credit.advantages],
         )
 
     def roll_out(self, tasks: list[Task]) -> Rollout:
-        """Sample and score the step's groups."""
+        """Sample and score the step's groups. With `max_lag`, set later steps' going."""
         rollout = self._rollout = Rollout()
         rollout.groups = self.sample_groups(tasks)
         self._rollout = None
+        for step in self.steps_to_start()[1:]:
+            self._start_ahead(step)
         if rollout.over_limit and not self._told_of_limit:
             self._told_of_limit = True
             log.warning(
@@ -106,22 +139,27 @@ class PolicyGradient(Learner):
         return rollout
 
     def assign_credit(self, rollout: Rollout) -> Credit:
-        """Give each episode its advantage and its weight in the loss."""
-        advantages = [self._group_advantages(group) for group in rollout.groups]
+        """Give each episode its advantages and its weight in the loss."""
+        return self.credit_with(rollout, self.token_advantages(rollout.groups))
+
+    def credit_with(
+        self, rollout: Rollout, advantages: list[Tensor], value_targets: list[Tensor] | None = None
+    ) -> Credit:
+        """The lists have an entry for each episode of the rollout."""
         episodes = episodes_of(rollout.groups)
+        advantages = checked_advantages(episodes, advantages)
         # The weights count all episodes. Only then are those left out that add nothing to the gradient.
         weights = self.weights(episodes)
-        credited = [
-            CreditedEpisode(episode, advantage, weight)
-            for episode, advantage, weight in zip(episodes, torch.cat(advantages).tolist(), weights, strict=True)
-        ]
-        return Credit(advantages, trained=[each for each in credited if self._adds_to_gradient(each)])
+        require(len(weights) == len(episodes), "weights() must give one number for each episode.")
+        credited = map(CreditedEpisode, episodes, advantages, weights, value_targets or repeat(None))
+        means = torch.stack([each.mean().nan_to_num() for each in advantages])  # an episode may have no tokens
+        return Credit(list(means.split(list(map(len, rollout.groups)))), list(filter(self._adds_to_gradient, credited)))
 
     def update_policy(self, credit: Credit) -> Update:
         """Take `updates_per_step` optimizer steps on the credited episodes."""
         cut = self.split_into_micro_batches([trace_of(each.episode) for each in credit.trained])
         batches = [MicroBatch.of(batch, credit.trained, self.device) for batch in cut]
-        if self.reference:
+        if self.reference and self.beta:
             with self.timed("reference"), self.reference.swapped_in():
                 for batch in batches:
                     logp, _ = self.policy(batch.episodes, self.temperature)
@@ -133,13 +171,21 @@ class PolicyGradient(Learner):
         return Update(steps, self.count_tokens(cut), token_means(batches))
 
     def _loss(self, batch: MicroBatch) -> Tensor:
-        logp, entropy = self.policy(batch.episodes, self.temperature, entropy=self.entropy_bonus > 0)
+        logp, entropy, *values = self.policy(batch.episodes, self.temperature, self.entropy_bonus > 0, values=True)
         logp = batch.rows(logp)
         if batch.old_logp is None:  # the step's first update
             batch.old_logp = logp.detach()
-        tokens = Tokens(logp, batch.old_logp, batch.advantage, batch.mask)
-        loss = self.token_loss(tokens) - self.entropy_bonus * batch.rows(entropy)
+        value = batch.rows(*values) if values else None
+        tokens = Tokens(logp, batch.old_logp, batch.advantage, batch.mask, value, batch.value_target)
+        loss = self.token_loss(tokens)
         measures = {"clip_share": self.clipped(tokens), "logprob_gap": (batch.old_logp - batch.sampled_logp).abs()}
+        if value is not None and batch.value_target is not None:
+            measures["value_error"] = (value - batch.value_target).square()
+        if self.max_lag:  # older weights wrote these tokens
+            importance = (batch.old_logp - batch.sampled_logp).exp()
+            loss = loss * importance.clamp(max=self.importance_cap)
+            measures["truncated_share"] = importance > self.importance_cap
+        loss = loss - self.entropy_bonus * batch.rows(entropy)
         if batch.reference_logp is not None:
             measures["kl"] = k3(logp, batch.reference_logp)
             loss = loss + self.beta * measures["kl"]
@@ -153,7 +199,7 @@ class PolicyGradient(Learner):
         return self.advantages(rewards)
 
     def _adds_to_gradient(self, credited: CreditedEpisode) -> bool:
-        has_loss = credited.advantage or self.beta or self.entropy_bonus
+        has_loss = credited.advantage.any() or self.beta or self.entropy_bonus or self.has_value_head
         return bool(has_loss and credited.weight and credited.episode.num_tokens)
 
     # What makes an algorithm.
@@ -163,15 +209,26 @@ class PolicyGradient(Learner):
 
         Episodes on which the environment has failed are left out, so a group may be short, or missing.
         """
-        size = self.group_size
-        episodes = [
-            Episode(task, seed=derive(self.data.seed, self.global_step, draw, place, sample))
-            for place, task in enumerate(tasks)
-            for sample in range(size)
-        ]
         with self.timed("sample"):
-            episodes = self.play(self.data.environment, episodes, self.temperature)
+            episodes = None if draw else self._played_ahead(tasks)
+            if episodes is None:
+                episodes = self.new_episodes(tasks, self.global_step, draw)
+                episodes = self.play(self.data.environment, episodes, self.temperature)
+        size = len(episodes) // len(tasks)
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        return self.accept(groups)
+
+    def new_episodes(self, tasks: list[Task], step: int, draw: int) -> list[Episode]:
+        """`group_size` unplayed episodes of each task."""
+        return [
+            Episode(task, seed=derive(self.data.seed, step, draw, place, sample))
+            for place, task in enumerate(tasks)
+            for sample in range(self.group_size)
+        ]
+
+    def accept(self, groups: list[Group]) -> list[Group]:
+        """Count played groups as one of the step's draws, and leave out the episodes that have failed."""
+        episodes = episodes_of(groups)
         self.failures.check_step(groups, self.data.limits.max_failed_share)
         failed = sum(bool(episode.error) for episode in episodes)
         groups = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
@@ -192,6 +249,13 @@ class PolicyGradient(Learner):
         """[group size] -> [group size]. A group with equal rewards gets zeros and does not come here."""
         return rewards - rewards.mean()
 
+    def token_advantages(self, groups: list[Group]) -> list[Tensor]:
+        """For each episode of the step, in order: one number for all its reply tokens, or [reply tokens].
+
+        It is called on every rank, with all groups. By default an episode has what `advantages` gives it.
+        """
+        return [advantage for group in groups for advantage in self._group_advantages(group)]
+
     def token_loss(self, tokens: Tokens) -> Tensor:
         """[episodes, tokens]. It must be 0 where the advantage is, since such episodes are not computed."""
         return -tokens.advantage * tokens.logp
@@ -204,7 +268,82 @@ class PolicyGradient(Learner):
         """[episodes, tokens]: where the loss's clip is at work. It is only logged."""
         return torch.zeros_like(tokens.mask)
 
+    # Sampling ahead of the update.
+
+    def steps_to_start(self) -> list[int]:
+        """This step, and the later ones whose sampling is yet to begin in it.
+
+        None lies beyond the next evaluation, so that a checkpoint saved there leaves nothing under way.
+        """
+        step = self.global_step
+        last = step + self.max_lag
+        if self.trainer.max_steps > 0:
+            last = min(last, self.trainer.max_steps - 1)
+        if isinstance(interval := self.trainer.val_check_interval, int) and self.trainer.enable_validation:
+            last = min(last, step + interval - 1 - step % interval)
+        return [step, *(later for later in range(step + 1, last + 1) if not self.is_sampled_ahead(later))]
+
+    def is_sampled_ahead(self, step: int) -> bool:
+        """Whether it is too late to change that step's tasks."""
+        return self._ahead is not None and step in self._ahead.rounds
+
+    def _start_ahead(self, step: int) -> None:
+        self._ahead = self._ahead or Lookahead(self.max_lag, self.data.limits)
+        tasks = self.data.tasks_ahead(step)
+        episodes = self.new_episodes(tasks, step, 0)
+        with self.timed("sample"):
+            if self.server_options:
+                with super().player(self.temperature) as served:  # this hands the weights over
+                    player: AbstractContextManager[ModelPlayer] = nullcontext(served)
+            else:
+                player = self._ahead.twin_player(step, self.policy, self.global_step, self._player_of)
+        self._ahead.start(
+            step, tasks, partial(play_share, player, self.data.environment, episodes, self._share_of(episodes))
+        )
+
+    def _player_of(self, sampler: Sampler) -> ModelPlayer:
+        return ModelPlayer(sampler, self.chat, self.max_new_tokens, self.episode_limit, self.temperature)
+
+    def _played_ahead(self, tasks: list[Task]) -> list[Episode] | None:
+        step = self.global_step
+        if not self._ahead or step not in self._ahead.rounds:
+            return None
+        expected = self._ahead.rounds[step].tasks
+        episodes = self._gather(partial(self._ahead.take, step))
+        if len(tasks) == len(expected) and all(map(operator.is_, tasks, expected)):
+            return episodes
+        if not self._told_of_change:
+            self._told_of_change = True
+            log.warning("A step's tasks were changed after it was sampled, so it is sampled again. Set max_lag to 0.")
+        return None
+
+    @contextmanager
+    def player(
+        self,
+        temperature: float = 0.0,
+        max_new_tokens: int | None = None,
+        keep: bool = True,
+        truncation: Truncation = WHOLE,
+    ) -> Iterator[ModelPlayer]:
+        if self._ahead:
+            self._ahead.wait()  # or there would be more episodes under way than `concurrency`
+        with super().player(temperature, max_new_tokens, keep, truncation) as player:
+            yield player
+
+    def stop_sampling(self) -> None:
+        if self._ahead:
+            self._ahead.close()
+        self._ahead = None
+        super().stop_sampling()
+
     # Setting up.
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        require(
+            not (stage == "fit" and self.max_lag and self._is_sharded) or self.server_options,
+            "Under FSDP no rank has the whole model to sample ahead with. Set --model.sampler vllm, or unset max_lag.",
+        )
 
     def needs_starting_weights(self) -> bool:
         return self.beta > 0 and self.is_fitting

@@ -23,7 +23,7 @@ def equal_rewards(group: Group) -> bool:
 
 def trace_of(episode: Episode) -> Trace:
     """The ids that were sampled, each reply in the context that it was sampled in."""
-    return [Span(turn.context, turn.ids) for turn in episode.turns]
+    return [Span(turn.context, turn.ids) for turn in episode.turns if turn.ids]
 
 
 @dataclass
@@ -43,6 +43,11 @@ class Rollout:
     def over_limit(self) -> int:
         """Episodes whose prompt left no room for a reply."""
         return sum(not episode.num_tokens for episode in episodes_of(self.first_draw))
+
+    def lag(self, step: int) -> float:
+        """How many steps old the weights that wrote a reply were, on average."""
+        lags = [step - turn.version for episode in episodes_of(self.groups) for turn in episode.turns if turn.ids]
+        return sum(lags) / max(1, len(lags))
 
     def metrics(self, tokens_trained: int) -> dict[str, float]:
         """Scores are those of the first draw, which no filter has biased. Costs are those of all draws."""
@@ -69,15 +74,16 @@ class Rollout:
 @dataclass(frozen=True)
 class CreditedEpisode:
     episode: Episode
-    advantage: float
+    advantage: Tensor  # one number, or [reply tokens]
     weight: float  # of its summed token loss
+    value_target: Tensor | None = None  # [reply tokens], for a value head
 
 
 @dataclass(frozen=True)
 class Credit:
     """How good each episode of a rollout was."""
 
-    advantages: list[Tensor]  # [group size], for each group
+    advantages: list[Tensor]  # [group size], for each group. Where tokens have their own, these are their means.
     trained: list[CreditedEpisode]  # those that add to the gradient
 
 

@@ -1,8 +1,7 @@
-"""Several ranks: FSDP2 with checkpoints just like those of one device, and what ranks tell each other."""
+"""Several ranks: FSDP2 with checkpoints just like those of one device, and how the work is dealt out."""
 
 import atexit
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rlvr_lightning.engine.sharding import sharded_like
-from rlvr_lightning.errors import RunStopped, UserError
 
 
 class FullySharded(ModelParallelStrategy):
@@ -79,29 +77,6 @@ class AbortOnFailure(Callback):
 def _abort() -> None:
     if dist.is_initialized():
         dist.distributed_c10d._abort_process_group()
-
-
-def from_all_ranks(value: Any) -> list[Any]:
-    """Each rank's `value`, in rank order."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """A UserError on one rank is raised on all, so that none is left waiting. All ranks must enter."""
-    try:
-        yield
-    except UserError as error:
-        failures = from_all_ranks((str(error), isinstance(error, RunStopped)))
-        if isinstance(error, RunStopped) and not all(saves for _, saves in filter(None, failures)):
-            raise UserError(str(error)) from error  # saving takes all ranks
-        raise
-    if failures := list(filter(None, from_all_ranks(None))):
-        raise (RunStopped if all(saves for _, saves in failures) else UserError)(failures[0][0])
 
 
 def hide_from_ddp(module: nn.Module) -> None:

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.engine.scoring import Batch
 from rlvr_lightning.modules.step import CreditedEpisode
-from rlvr_lightning.modules.strategy import from_all_ranks
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 MEASURES = ("kl", "clip_share", "logprob_gap")
@@ -24,14 +25,18 @@ class Tokens:
     Attributes:
         logp: [episodes, tokens]: log π at the sampling temperature. It carries the gradient.
         old_logp: [episodes, tokens]: the same, as of the step's first update.
-        advantage: [episodes, 1]
+        advantage: [episodes, 1], or [episodes, tokens] where `token_advantages` tells tokens apart.
         mask: [episodes, tokens]: False on padding.
+        value: [episodes, tokens]: what a value head expects before each token. It carries a gradient too.
+        value_target: [episodes, tokens]: what that should have been.
     """
 
     logp: Tensor
     old_logp: Tensor
     advantage: Tensor
     mask: Tensor
+    value: Tensor | None = None
+    value_target: Tensor | None = None
 
     @property
     def log_ratio(self) -> Tensor:
@@ -49,10 +54,11 @@ class MicroBatch:
     """Whole episodes for one backward pass, and what stays the same over a step's updates."""
 
     episodes: Batch
-    advantage: Tensor  # [episodes, 1]
+    advantage: Tensor  # [episodes, 1], or like the mask
     weight: Tensor  # [episodes, 1]
     mask: Tensor  # [episodes, tokens], like the rest
     sampled_logp: Tensor
+    value_target: Tensor | None = None
     old_logp: Tensor | None = None
     reference_logp: Tensor | None = None
     sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # for the log
@@ -63,9 +69,14 @@ class MicroBatch:
         own = [credited[index] for index in batch.indices]
         sampled = [torch.tensor([logp for turn in each.episode.turns for logp in turn.logprobs]) for each in own]
         present = [torch.ones_like(row, dtype=torch.bool) for row in sampled]
+        advantages = [each.advantage.float().view(-1) for each in own]
+        if any(each.advantage.dim() for each in own):
+            advantages = [advantage.expand_as(row) for advantage, row in zip(advantages, sampled, strict=True)]
+        targets = [each.value_target.float() for each in own if each.value_target is not None]
         return cls(
             episodes=batch,
-            advantage=torch.tensor([[each.advantage] for each in own], device=device),
+            advantage=pad_sequence(advantages, batch_first=True).to(device),
+            value_target=pad_sequence(targets, batch_first=True).to(device) if targets else None,
             weight=torch.tensor([[each.weight] for each in own], device=device),
             mask=pad_sequence(present, batch_first=True).to(device),
             sampled_logp=pad_sequence(sampled, batch_first=True).to(device),
@@ -85,7 +96,11 @@ def token_means(batches: Sequence[MicroBatch]) -> dict[str, float]:
     """The mean of each measure over the reply tokens of all ranks, which must all ask."""
     sums = [each for share in from_all_ranks([batch.sums for batch in batches]) for each in share]
     count = max(1, sum(each["count"] for each in sums))
-    return {name: sum(each[name] for each in sums) / count for name in MEASURES}
+    return {
+        name: sum(each[name] for each in sums) / count
+        for name in dict.fromkeys([*MEASURES, *chain(*sums)])
+        if name != "count"
+    }
 
 
 def k3(logp: Tensor, reference_logp: Tensor) -> Tensor:

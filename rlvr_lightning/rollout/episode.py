@@ -91,10 +91,11 @@ class EpisodeRun:
         self.is_scored_by_environment = getattr(world, "is_scored_by_environment", False)
         opening = self._checked("start", await self._call("start", world.start))
         episode.messages = with_tools(opening, self._tools_of(world))
+        state = None
         for number in range(self.part.max_turns):
             if number == len(episode.turns) and not (self.has_player and await self._ask_player()):
                 return
-            turn = episode.turns[number]
+            turn = episode.turns[number] if state is None else replace(episode.turns[number], state=state)
             if turn.message is None and not turn.ids and episode.messages[0].get("tools"):
                 turn = replace(turn, message=parse_reply(turn.text))  # a solver's, or a written one
             # A new list each time, because turns hold on to the prompts that they saw.
@@ -104,6 +105,7 @@ class EpisodeRun:
             episode.turns[number] = replace(turn, reward=float(feedback.reward)) if has_reward else turn
             if feedback.done:
                 break
+            state = feedback.state
         self.is_over = True
 
     async def _open(self) -> World:

@@ -1,9 +1,10 @@
 """The player that is a local model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from rlvr_lightning.engine.samplers import Request, Sampler
+from rlvr_lightning.engine.samplers import Request, Sample, Sampler
+from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
 from rlvr_lightning.environments import Environment, Episode, Message, Turn
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.players import Answer, Desk, Player, seen
@@ -17,6 +18,8 @@ class ModelPlayer(Player):
     max_new_tokens: int
     max_episode_tokens: int
     temperature: float = 0.0
+    truncation: Truncation = WHOLE
+    groups: dict[str, int] = field(default_factory=dict)  # a number for each task
 
     def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
         return self.desk(environment).turns_of(episodes)
@@ -24,12 +27,25 @@ class ModelPlayer(Player):
     def desk(self, environment: Environment) -> Desk:
         return SamplerDesk(self, environment)
 
+    def group_of(self, episode: Episode) -> int:
+        return self.groups.setdefault(str(episode.task.get("id")), len(self.groups))
+
     def request(self, episode: Episode, prompt: list[Message]) -> Request | None:
         """None if the prompt leaves no room for a reply."""
         context = self.chat.context(prompt, episode.turns[-1] if episode.turns else None)
         limit = min(self.max_new_tokens, self.max_episode_tokens - len(context))
-        seed = derive(episode.seed, len(episode.turns))
-        return Request(context, limit, seed, self.temperature, self.chat.stop_ids) if limit > 0 else None
+        begun = episode.begun.ids if episode.begun else ()
+        if limit <= len(begun):
+            return None
+        return Request(
+            context=context + begun,
+            limit=limit - len(begun),
+            seed=derive(episode.seed, len(episode.turns)),
+            temperature=self.temperature,
+            stop_ids=self.chat.stop_ids,
+            truncation=self.truncation,
+            group=self.group_of(episode),
+        )
 
 
 class SamplerDesk(Desk):
@@ -54,6 +70,17 @@ class SamplerDesk(Desk):
         self._out_of_room = []
         for ticket, sample in sorted(self.player.sampler.advance().items()) if self._asked else ():
             episode, prompt, request = self._asked.pop(ticket)
-            measures = {"logprobs": tuple(sample.logprobs), "entropy": sample.entropy}
-            answers.append((episode, self.player.chat.turn(prompt, request.context, tuple(sample.ids), **measures)))
+            answers.append((episode, self._turn(episode, prompt, request, sample)))
         return answers
+
+    def _turn(self, episode: Episode, prompt: list[Message], request: Request, sample: Sample) -> Turn:
+        begun = episode.begun or Turn(prompt, "")
+        episode.begun = None
+        return self.player.chat.turn(
+            prompt,
+            context=request.context[: len(request.context) - len(begun.ids)],
+            ids=(*begun.ids, *sample.ids),
+            logprobs=(*begun.logprobs, *sample.logprobs),
+            entropy=begun.entropy + sample.entropy,
+            version=self.player.sampler.version if sample.version is None else sample.version,
+        )

@@ -18,6 +18,7 @@ FRONT = {
     "license_name": r"[\w .+-]+",
     "license_link": r"https?://[^\s<>\"`]+|\w[\w.-]*",
 }
+PRIVATE = ("vllm_servers", "vllm_options")  # hosts and folders
 USAGE = """\
 {imports}
 
@@ -114,7 +115,7 @@ def _fenced(text: str, language: str) -> str:
 def _without_paths(value: Any) -> Any:
     """Settings as the world may see them: no unset ones, and files by their names alone."""
     if isinstance(value, dict):
-        return {key: _without_paths(item) for key, item in value.items() if item is not None}
+        return {key: _without_paths(item) for key, item in value.items() if item is not None and key not in PRIVATE}
     if isinstance(value, list):
         return list(map(_without_paths, value))
     return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value

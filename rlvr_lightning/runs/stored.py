@@ -39,6 +39,7 @@ def stored_config(
     if command != "fit":  # devices, accounts and folders were those of the training machine
         config = {key: config[key] for key in FOR_SCORING if key in config}
         trainer = {"precision": trainer.get("precision")}
+        _leave_out_servers(config)
     elif name.startswith(hub.SCHEME):
         log.info("Loggers, callbacks and --hub settings are not taken from the Hub. Give your own, if you want any.")
         config, trainer = ({key: part[key] for key in part if key not in OUTPUTS} for part in (config, trainer))
@@ -52,6 +53,14 @@ def stored_config(
         + "If you trust it, add --trust_checkpoint. Or replace these settings with your own.",
     )
     return review.config
+
+
+def _leave_out_servers(config: dict[str, Any]) -> None:
+    """A checkpoint is scored on this machine. Its run's servers may be gone, or in the middle of training."""
+    arguments = config["model"].get("init_args") if isinstance(config.get("model"), dict) else None
+    if isinstance(arguments, dict) and arguments.get("sampler") == "vllm":
+        for name in "sampler", "vllm_servers", "vllm_options":
+            arguments.pop(name, None)
 
 
 def foreign_names(config: dict[str, Any]) -> list[str]:

@@ -134,8 +134,10 @@ def _named_code(kind: type, name: str, value: Any) -> list[str]:
     """Plain settings that we, and not the parser, turn into code."""
     if name == "trust_remote_code" and value:
         return ["the model's own code (trust_remote_code)"]
-    if name == "sampler" and value not in ("tree", "plain"):
+    if name == "sampler" and value not in ("tree", "plain", "vllm"):
         return [f"the sampler {value}"]
+    if name in ("vllm_servers", "vllm_options") and value:  # addresses to call, and a program to start
+        return [f"vLLM with {value}"]
     if name == "optimizer" and not OPTIMIZER.fullmatch(str(value)):
         return [str(value)]
     if issubclass(kind, ReasoningGymDataModule):  # some of its generators and scorers call eval

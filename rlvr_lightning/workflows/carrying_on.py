@@ -14,6 +14,7 @@ PACE = {
         *("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_rate_share", "optimizer_args"),
         *("max_grad_norm", "group_size", "micro_batch_tokens", "activation_checkpointing", "sample_batch_size"),
         *("token_tree", "sampler", "cache_gib", "compile_decoding", "trust_remote_code"),
+        *("vllm_servers", "vllm_options", "max_lag", "importance_cap"),
     },
     "data": {"tasks_per_step", "concurrency", "time_limit", "max_failed_share", "train_file", "dev_file", "test_file"},
 }

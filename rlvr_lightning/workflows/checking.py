@@ -72,7 +72,7 @@ def check(module: ModelModule, data: EnvironmentDataModule, tasks: int = 4) -> C
         _look_at_prompts(report, module, data, {"training": train, "dev": dev})
         report.problems += unearnable(data.environment, train + dev)
         _play(report, module, data, train[:tasks], module.group_size, module.temperature, module.max_new_tokens)
-        report.problems += _signal(report.groups, module.max_new_tokens)
+        report.problems += _signal(report.groups, module.max_new_tokens, module.compares_episodes)
     else:
         _look_at_conversations(report, module, train)
         _look_at_prompts(report, module, data, {"dev": dev})
@@ -166,9 +166,9 @@ def _over_limit(name: str, needs: list[int], limit: int) -> Iterator[str]:
         )
 
 
-def _signal(groups: list[Group], limit: int) -> Iterator[str]:
+def _signal(groups: list[Group], limit: int, compares_episodes: bool) -> Iterator[str]:
     episodes = episodes_of(groups)
-    if all(map(equal_rewards, groups)):
+    if compares_episodes and all(map(equal_rewards, groups)):
         yield (
             f"The rewards never differ within a group ({len(groups)} tried), so there is nothing to learn from. Give "
             "partial credit or easier tasks, or raise --model.group_size or --model.temperature. --tasks tries more."

@@ -34,6 +34,8 @@ def _predict(parser: ArgumentParser) -> None:
     parser.add_argument("prompts", type=str, help="Rows with a prompt column, or a .txt file with a prompt a line.")
     parser.add_argument("--output", type=str | None, help="A .jsonl file. By default, one in a new folder of runs/.")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy, as in evaluation.")
+    parser.add_argument("--top_k", type=int, default=0, help="Draw from only so many of the likeliest tokens.")
+    parser.add_argument("--top_p", type=float, default=1.0, help="And from the fewest that make up this probability.")
 
 
 def _score(parser: ArgumentParser) -> None:

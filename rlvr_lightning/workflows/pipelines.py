@@ -26,7 +26,7 @@ METRICS = "metrics.json"
 NEUTRAL = (
     *(f"endpoint.{name}" for name in PACE),
     *(f"model.{name}" for name in ("micro_batch_tokens", "sample_batch_size", "activation_checkpointing")),
-    *(f"model.{name}" for name in ("cache_gib", "compile_decoding")),
+    *(f"model.{name}" for name in ("cache_gib", "compile_decoding", "vllm_servers", "vllm_options")),
     *(f"data.{name}" for name in ("concurrency", "max_failed_share")),
     *(f"trainer.{name}" for name in ("accelerator", "devices", "strategy", "num_nodes", "enable_progress_bar")),
     "checkpoints.",

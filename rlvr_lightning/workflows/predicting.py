@@ -8,6 +8,7 @@ from pathlib import Path
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows, read_text
 from rlvr_lightning.datamodules.reading.text import Row
+from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
 from rlvr_lightning.environments import Environment, Episode, Message, Task, ToolEnvironment, World
 from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.base import has_worlds
@@ -42,6 +43,8 @@ def predict(
     output: str | Path | None = None,
     temperature: float = 0.0,
     max_new_tokens: int | None = None,
+    top_k: int = 0,
+    top_p: float = 1.0,
 ) -> list[Prediction]:
     """Reply to each prompt, in order. Nothing is scored, so no answers are needed.
 
@@ -52,9 +55,13 @@ def predict(
         output: A `.jsonl` file to write.
         temperature: 0 is greedy, as in evaluation.
         max_new_tokens: The limit on a reply. By default, that of the run's evaluations.
+        top_k: Draw from only so many of the likeliest tokens. 0 is all.
+        top_p: And from only the fewest tokens that make up this much of the probability.
     """
     require(0 <= temperature < math.inf, "--temperature must be 0 or more.")
     require(max_new_tokens is None or max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")
+    truncation = Truncation(top_k, top_p)
+    require(temperature or truncation == WHOLE, "Greedy replies have no use for top_k and top_p. Set --temperature.")
     if output is not None:
         _check_output(Path(output), prompts)
     stem = Path(prompts).stem if isinstance(prompts, str | Path) else "prompt"
@@ -62,6 +69,7 @@ def predict(
     episodes = [Episode(task, derive(data.seed if data else 0, "predict", task["id"])) for task in tasks]
     limit = max_new_tokens or evaluation_limit(module)
     with playing(module, temperature, limit) as player, meter("prompt", len(episodes)) as shown:
+        player.truncation = truncation
         for start in range(0, len(episodes), module.sample_batch_size):
             chunk = episodes[start : start + module.sample_batch_size]
             loop.unroll(environment, player, chunk, data.limits.strict if data else loop.STRICT)

@@ -8,6 +8,22 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from rlvr_lightning.engine.tree import Ids
+from rlvr_lightning.errors import require
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Draw only from the `top_k` likeliest tokens (0 is all), and then from the fewest that make up `top_p`."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(self.top_k >= 0, "top_k must be 0 (all tokens) or more.")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
+
+
+WHOLE = Truncation()
 
 
 class Request(NamedTuple):
@@ -18,6 +34,8 @@ class Request(NamedTuple):
     seed: int
     temperature: float = 1.0  # 0 is greedy
     stop_ids: Collection[int] = ()
+    truncation: Truncation = WHOLE  # training never has any
+    group: int = 0  # requests with the same number tend to begin alike
 
 
 @dataclass
@@ -27,6 +45,7 @@ class Sample:
     ids: list[int] = field(default_factory=list)  # with the stop token, if it came to one
     logprobs: list[float] = field(default_factory=list)  # at the request's temperature
     entropy: float = 0.0  # summed
+    version: int | None = None  # of the weights that wrote it, if that is not the sampler's own `version`
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,7 @@ class SamplerSettings:
     cache_gib: float = 1.0
     compile: bool = False  # put the decode step through Inductor
     resident: bool = False  # whether the device has room for the sampler's buffers during the update too
+    graphs: bool = True  # whether it may record CUDA graphs, which no other thread's work may overlap
 
 
 class Sampler(ABC):
@@ -48,6 +68,7 @@ class Sampler(ABC):
         self.model = model
         self.settings = settings
         self.computed = 0  # tokens put through the model so far, for the log
+        self.version = 0  # how many steps the weights have been trained for. The run sets it.
 
     @abstractmethod
     def submit(self, request: Request) -> int:

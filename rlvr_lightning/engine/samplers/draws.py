@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlvr_lightning.engine.head import rows_at_once, tempered
-from rlvr_lightning.engine.samplers.base import Request, Sample
+from rlvr_lightning.engine.samplers.base import WHOLE, Request, Sample, Truncation
 from rlvr_lightning.engine.tree import Ids
 
 
@@ -18,6 +18,7 @@ class Reply:
         self.ticket = ticket
         self.request = request
         self.sample = Sample()
+        self.manner = request.temperature, request.truncation.top_k, request.truncation.top_p
         self._rng = random.Random(request.seed)
 
     @property
@@ -49,14 +50,28 @@ def pick_tokens(logits: Tensor, members: Sequence[Sequence[Reply]]) -> None:
     size = rows_at_once(logits.shape[1], logits.device)
     for start in range(0, len(members), size):
         chunk = members[start : start + size]
-        for temperature in {reply.request.temperature for row in chunk for reply in row}:
-            alike = [[reply for reply in row if reply.request.temperature == temperature] for row in chunk]
+        for manner in {reply.manner for row in chunk for reply in row}:
+            alike = [[reply for reply in row if reply.manner == manner] for row in chunk]
             width = max(map(len, alike))
             numbers = [[reply.next_number() for reply in row] + [1.0] * (width - len(row)) for row in alike]
-            drawn = pick(logits[start : start + size], torch.tensor(numbers, device=logits.device), temperature)
+            temperature, top_k, top_p = manner
+            kept = truncated(logits[start : start + size], temperature, Truncation(top_k, top_p))
+            drawn = pick(kept, torch.tensor(numbers, device=logits.device), temperature)
             for row in zip(alike, *(each.tolist() for each in drawn), strict=True):
                 for reply, token, logprob, entropy in zip(*row, strict=False):
                     reply.append(token, logprob, entropy)
+
+
+def truncated(logits: Tensor, temperature: float, truncation: Truncation) -> Tensor:
+    """With minus infinity for the tokens that may not be drawn."""
+    if truncation == WHOLE or not temperature:
+        return logits
+    ordered, order = logits.sort(descending=True, stable=True)
+    ordered[:, truncation.top_k or ordered.shape[1] :] = -torch.inf
+    if truncation.top_p < 1:
+        chances = tempered(ordered, temperature).exp()
+        ordered[chances.cumsum(-1) - chances >= truncation.top_p] = -torch.inf
+    return torch.empty_like(logits).scatter_(1, order, ordered)
 
 
 def pick(logits: Tensor, numbers: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -141,5 +141,5 @@ class GraphRunner(Runner):
         return output, graph.replay
 
 
-def runner_for(device: torch.device, compile: bool) -> Runner:
-    return (GraphRunner if device.type == "cuda" else Runner)(device, compile)
+def runner_for(device: torch.device, compile: bool, graphs: bool = True) -> Runner:
+    return (GraphRunner if device.type == "cuda" and graphs else Runner)(device, compile)

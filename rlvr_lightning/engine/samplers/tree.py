@@ -41,7 +41,7 @@ class TreeSampler(Sampler):
         super().__init__(model, settings)
         self.draft_rows = DRAFT_ROWS.get(model.device.type, 0)
         self.join_every = JOIN_EVERY.get(model.device.type, 1)
-        self.runner = runner_for(model.device, settings.compile)
+        self.runner = runner_for(model.device, settings.compile, settings.graphs)
         self.waiting: deque[Reply] = deque()
         self.rows: list[Row] = []
         self.positions = 0  # decoded so far

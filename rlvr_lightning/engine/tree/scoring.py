@@ -15,9 +15,9 @@ from rlvr_lightning.engine.tree.walk import hidden_states
 
 
 def tree_log_probs(
-    model: PreTrainedModel, batch: TreeBatch, temperature: float, entropy: bool
-) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropies of the batch's reply tokens, in order. Call `close` after the backward pass."""
+    model: PreTrainedModel, batch: TreeBatch, temperature: float, entropy: bool, value_head: nn.Module | None = None
+) -> tuple[Tensor, ...]:
+    """Log-probabilities, entropies and any values of the reply tokens, in order. `close` follows the backward pass."""
     for each in batch.passes:
         each.outputs.clear()
         past = OpenPasses(each, batch.owners, model.device)
@@ -29,7 +29,8 @@ def tree_log_probs(
     sorted_rows, targets = (torch.as_tensor(x, device=model.device) for x in (rows[order], batch.targets[order]))
     logp, entropies = head.log_probs(model, hidden, sorted_rows, targets, temperature, entropy)
     back, rows_ = (torch.as_tensor(x, device=model.device) for x in (order.argsort(), rows))
-    return logp.index_select(0, back), entropies.index_select(0, rows_)
+    of_nodes = [entropies, value_head(hidden)] if value_head else [entropies]
+    return logp.index_select(0, back), *(each.index_select(0, rows_) for each in of_nodes)
 
 
 def close(batch: TreeBatch) -> None:

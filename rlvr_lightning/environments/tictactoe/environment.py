@@ -6,7 +6,7 @@ from functools import cache
 from itertools import cycle, islice, product
 from typing import Any, Literal
 
-from rlvr_lightning.environments.base import Environment, Message, Play, Score, Task
+from rlvr_lightning.environments.base import Environment, Episode, Message, Play, Score, Task
 from rlvr_lightning.environments.tictactoe import game_tree
 from rlvr_lightning.environments.tictactoe.board import best_cells, free_cells, place, result, worth
 from rlvr_lightning.environments.tictactoe.game import EVALUATION_TURNS, OPENERS, RESULTS, Game, read_reply, replay
@@ -114,6 +114,9 @@ class TicTacToe(Environment):
         if self.history:
             return messages
         return [messages[0], messages[-1]] if self.system_prompt else messages[-1:]
+
+    def state_of(self, episode: Episode, number: int) -> Hashable:
+        return replay(episode.task, episode.replies[:number]).board  # whatever the order of the moves
 
     def score(self, task: Task, replies: list[str]) -> Score:
         game = replay(task, replies)

@@ -1,0 +1,1 @@
+"""Sampling on vLLM servers. Only HTTP is spoken, so vLLM itself is never imported."""

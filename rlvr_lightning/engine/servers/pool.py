@@ -1,0 +1,187 @@
+"""A run's servers: which one gets a request, and which replies are accepted."""
+
+import atexit
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_rank
+from rlvr_lightning.engine.samplers.base import Request, Sample
+from rlvr_lightning.engine.servers import checks, weights
+from rlvr_lightning.engine.servers.client import UNTOUCHED, Server, ServerFault
+from rlvr_lightning.engine.servers.launching import OwnServer
+from rlvr_lightning.engine.servers.options import ServerOptions
+from rlvr_lightning.engine.servers.publisher import Publisher, leave_out
+from rlvr_lightning.errors import RunStopped, UserError, log
+
+WATCH_SECONDS = 1.0
+TRIES = 3  # of one request, for each server
+
+
+class ServerPool:
+    """Every rank has one. They must all call `open` and `publish` together, and any thread may call `complete`."""
+
+    def __init__(self, options: ServerOptions, with_adapter: bool, max_lag: int) -> None:
+        self.options = options
+        self.with_adapter = with_adapter
+        self.max_lag = max_lag
+        self.servers: list[Server] = []
+        self.label = ""  # of the latest weights
+        self.versions: dict[str, int] = {}  # by label
+        self._own: list[OwnServer] = []
+        self._folder: Path | None = None
+        self._publisher: Publisher | None = None  # on rank zero
+        self._closed = threading.Event()
+
+    def open(self, command: Callable[[], list[str]]) -> None:
+        """Connect to the given servers, or else start our own with `command()`."""
+        atexit.register(self.close)
+        addresses = list(self.options.addresses)
+        with failing_together():
+            if own_rank() == 0:
+                self._folder = _scratch_folder(self.options.folder)
+                addresses = addresses or self._start(command(), self._folder)
+        self.servers = [Server(address, self.options.timeout) for address in from_all_ranks(addresses)[0]]
+        with failing_together():
+            for server in self.servers:
+                checks.connect(server, self.with_adapter)
+        if self._folder:
+            self._publisher = Publisher(self.servers, self._folder, keep=2 + self.max_lag * self.with_adapter)
+
+    def _start(self, command: list[str], folder: Path) -> list[str]:
+        log.info(f"Starting vLLM, which takes a minute or more. While the run lasts, its log is in {folder}.")
+        for number, devices in enumerate(self.options.devices or [None]):
+            self._own.append(OwnServer(command, devices, folder / f"server-{number}.log"))
+        for own in self._own:
+            own.wait_until_ready()
+        return [own.address for own in self._own]
+
+    def expect(self, tokenizer: PreTrainedTokenizerBase, temperature: float, is_trained: bool) -> None:
+        """What the servers are compared with. `is_trained`: our weights are no longer those that were loaded."""
+        self._tokenizer = tokenizer
+        self._probe = checks.Probe(tokenizer, temperature, self.options.tolerance)
+        self._is_trained = is_trained
+
+    def publish(self, model: PreTrainedModel, version: int) -> None:
+        """Get the model's weights onto the servers, unless they are there."""
+        label = from_all_ranks(weights.label_of(model) if self._publisher else None)[0]
+        self.versions[label] = version  # first, since replies under way may come to carry it
+        if from_all_ranks(label == self.label)[0]:
+            return
+        is_first = not self.label
+        with failing_together():
+            if self._publisher and is_first:
+                self._publish_first(self._publisher, model, label)
+            elif self._publisher:
+                self._publisher.publish(model, label)
+                # A server may pass over tensors whose names it does not know, which shows only once they have moved.
+                if len(self.versions).bit_count() == 1:
+                    self._compare_sound_servers(model, label)
+        self.label = label
+        for server in self.servers if is_first else ():
+            threading.Thread(target=self._watch, args=(server,), daemon=True).start()
+
+    def _publish_first(self, publisher: Publisher, model: PreTrainedModel, label: str) -> None:
+        for server in self.servers:
+            try:
+                checks.compare_tokenizers(server, self._tokenizer)
+                if not self._is_trained and not self.with_adapter and server.label() == UNTOUCHED:
+                    self._probe.compare(server, model, None)  # weights of another shape would bring it down
+            except ServerFault as fault:
+                raise UserError(f"Cannot use {server.address}: {fault}.") from fault
+        publisher.publish(model, label)
+        self._compare_sound_servers(model, label)
+        for server in self.servers:
+            if server.fault:
+                needs = "--enable-lora, a --max-lora-rank that is high enough, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+                needs = f"It needs {needs}. " if self.with_adapter else ""
+                raise UserError(
+                    f"{server.address} did not take the weights: {server.fault}. {needs}It must see {publisher.folder} "
+                    "under that path: see the folder of --model.vllm_options. Restart it before you try again."
+                )
+
+    def _compare_sound_servers(self, model: PreTrainedModel, label: str) -> None:
+        for server in self.servers:
+            try:
+                if server.fault is None and server.holds(label, self.with_adapter):
+                    self._probe.compare(server, model, label if self.with_adapter else None)
+            except ServerFault as fault:
+                leave_out(server, fault)
+
+    def _watch(self, server: Server) -> None:
+        """Take a server back once it has the latest weights."""
+        while not self._closed.wait(WATCH_SECONDS):
+            if self._publisher:
+                self._publisher.tend(server)
+            elif server.fault:
+                with suppress(ServerFault):
+                    if server.holds(self.label, self.with_adapter):
+                        server.fault = None
+
+    def complete(self, request: Request) -> Sample:
+        """A reply by the latest weights, or by those that follow them while it is being written."""
+        cause = ""
+        for _ in range(TRIES * len(self.servers)):
+            server = self._server_for(request.group)
+            label = self.label
+            least = self.versions[label]
+            try:
+                sample, labels = server.complete(request, label if self.with_adapter else None)
+                sample.version = min((self.versions.get(each, -1) for each in labels), default=-1)
+                if sample.version < least:
+                    raise ServerFault("it replied with other weights than the latest")
+                return sample
+            except ServerFault as fault:
+                cause = f"{server.address}: {fault}"
+                if fault.status == 400:  # any server would refuse it
+                    raise RunStopped(
+                        f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len."
+                    ) from fault
+                if not self._closed.is_set():
+                    leave_out(server, fault)
+        raise RunStopped(f"A request failed {TRIES * len(self.servers)} times, the last on {cause}.")
+
+    def _server_for(self, group: int) -> Server:
+        """A group keeps to one server, for the sake of its prefix cache."""
+        deadline = time.monotonic() + self.options.patience
+        while not self._closed.is_set():
+            usual = self.servers[group % len(self.servers)]
+            if usual.fault is None:
+                return usual
+            if sound := [server for server in self.servers if server.fault is None]:
+                return sound[group // len(self.servers) % len(sound)]
+            if time.monotonic() > deadline or (self._own and all(own.has_ended for own in self._own)):
+                causes = [f"{server.address}: {server.fault}" for server in self.servers]
+                causes += [own.last_words() for own in self._own]
+                raise RunStopped("\n".join(["No vLLM server is left. Resume when one is back.", *causes]))
+            time.sleep(0.1)
+        raise RunStopped("The run has let go of its servers.")
+
+    def close(self) -> None:
+        """Stop our own servers. The others keep the last weights that they were given in full."""
+        atexit.unregister(self.close)
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        if self._publisher:
+            self._publisher.close()
+        for own in self._own:
+            own.stop()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _scratch_folder(parent: str | None) -> Path:
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="rlvr-weights-", dir=parent and Path(parent).expanduser())).absolute()
+    except OSError as error:
+        raise UserError(f"Cannot write in {parent}: {error.strerror}. Check --model.vllm_options.") from error
+    if parent:
+        folder.chmod(0o755)  # a server may run as another user
+    return folder

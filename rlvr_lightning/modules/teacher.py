@@ -1,0 +1,64 @@
+"""What `Distill` learns from: another model, or the same one shown a hint."""
+
+import re
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from rlvr_lightning.engine import loading
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.scoring import Span, Trace
+from rlvr_lightning.environments import Episode, Message, Task
+from rlvr_lightning.errors import require
+from rlvr_lightning.rollout.chat import Chat
+
+FIELD = re.compile(r"\{(\w+)\}")
+
+
+def require_same_vocabulary(name: str, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool) -> None:
+    require(
+        loading.load_tokenizer(name, trust_remote_code).get_vocab() == tokenizer.get_vocab(),
+        f"The teacher {name} has another vocabulary, so it cannot score the student's tokens. Choose one of the same "
+        "family, or learn from its replies with collect and SFT.",
+    )
+
+
+def load_teacher(name: str, student: Policy, narrow: bool, trust_remote_code: bool) -> Policy:
+    """Frozen, and whole on every device."""
+    model = loading.load_model(name, torch.bfloat16 if narrow else torch.float32, trust_remote_code=trust_remote_code)
+    require(
+        model.get_output_embeddings().out_features >= student.network.get_output_embeddings().out_features,
+        f"The teacher {name} has fewer embeddings than the student, who may write any of its own. Choose another.",
+    )
+    teacher = Policy(model.requires_grad_(False)).to(student.network.device)
+    if student.on_tree:
+        teacher.use_tree(narrow, gradients=False)
+    return teacher
+
+
+def hint_for(hint: str, task: Task) -> str:
+    """With each `{name}` replaced by that field of the task."""
+    for name in FIELD.findall(hint):
+        require(name in task, f"--model.hint names {{{name}}}, and task {task.get('id')} has only: {', '.join(task)}.")
+    return FIELD.sub(lambda match: str(task[match[1]]), hint)
+
+
+def hinted_trace(episode: Episode, hint: str, chat: Chat) -> Trace:
+    """The episode's replies, as if the hint had ended its last opening user message."""
+    text = hint_for(hint, episode.task)
+    users = [place for place, message in enumerate(episode.turns[0].prompt) if message["role"] == "user"]
+    require(users, f"Task {episode.task.get('id')} has no user message to add --model.hint to.")
+    spans = []
+    previous = None
+    for turn in episode.turns:
+        if turn.ids:
+            prompt = _with_hint(turn.prompt, min(users[-1], len(turn.prompt) - 1), text)
+            previous = replace(turn, prompt=prompt, context=chat.context(prompt, previous))
+            spans.append(Span(previous.context, turn.ids))
+    return spans
+
+
+def _with_hint(prompt: list[Message], place: int, text: str) -> list[Message]:
+    hinted = prompt[place] | {"content": f"{prompt[place]['content']}\n\n{text}"}
+    return [*prompt[:place], hinted, *prompt[place + 1 :]]
