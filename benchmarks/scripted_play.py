@@ -17,7 +17,7 @@ EXPLORATION = 0.2
 
 def install(environment: Environment) -> None:
     scripts: dict[int, tuple[int, ...]] = {}  # by the seed of the request
-    make_request, append = ModelPlayer._request, Reply.append
+    make_request, append = ModelPlayer.request, Reply.append
 
     def scripted_request(player: ModelPlayer, episode: Episode, prompt: Any) -> Any:
         task, replies = episode.task, episode.replies
@@ -34,4 +34,4 @@ def install(environment: Environment) -> None:
         script = scripts.get(reply.request.seed)  # the start-up probe has none
         append(reply, script[len(reply.sample.ids)] if script else token, logprob, entropy)
 
-    ModelPlayer._request, Reply.append = scripted_request, scripted_append
+    ModelPlayer.request, Reply.append = scripted_request, scripted_append

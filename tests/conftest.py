@@ -12,6 +12,8 @@ SLOW_FILES = ["engine", "fast_paths", "models", "notebook", "play", "probe", "ra
 
 def pytest_ignore_collect(collection_path, config):
     """Their imports alone take seconds."""
+    if collection_path.name == "test_vllm.py":
+        return config.option.markexpr != "vllm" or None
     return config.option.markexpr == "not slow" and collection_path.stem.removeprefix("test_") in SLOW_FILES or None
 
 

@@ -81,7 +81,9 @@ def test_the_list_notices_each_kind_of_loss():
     assert len(list(losses(old, new))) == 4
 
 
-CLASSES = [getattr(package, name) for package in (modules, datamodules) for name in package.__all__]
+CLASSES = [
+    getattr(package, name) for package in (modules, datamodules) for name in package.__all__ if name[0].isupper()
+]
 
 
 @pytest.mark.parametrize("kind", [kind for kind in CLASSES if kind not in (modules.Tokens, modules.FullySharded)])

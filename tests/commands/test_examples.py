@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from rlvr_lightning.environments import Episode, Score, Turn
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -25,7 +27,7 @@ def run(cli, model_folder, tmp_path, monkeypatch):
         return out
 
     yield run
-    for name in "guessing_game", "new_algorithm":
+    for name in "guessing_game", "new_algorithm", "turn_credit":
         sys.modules.pop(name, None)
 
 
@@ -76,6 +78,16 @@ def test_a_new_algorithm(run):
     assert any(sevenths) and sevenths == pytest.approx([round(x) for x in sevenths])
     ranked = sys.modules["new_algorithm"].RankedGRPO("unused")
     assert ranked.advantages(torch.tensor([0.0, 1000, 1])).tolist() == [-1, 1, 0]
+
+
+def test_credit_for_each_turn(run):
+    assert len(Path("turn_credit.py").read_text().splitlines()) < 20
+    assert "TurnCredit" in run("fit", "guessing_game.yaml", "--model", "turn_credit.TurnCredit")
+    assert any(row["train/grad_norm"] > 0 for row in rows("metrics"))
+    turn = Turn([], "", ids=(1, 2))
+    group = [Episode({}, turns=[turn] * 2, score=Score(1)), Episode({}, turns=[turn], score=Score(0))]
+    found = sys.modules["turn_credit"].TurnCredit("unused").token_advantages([group])
+    assert [each.tolist() for each in found] == [[0.45, 0.45, 0, 0], [-0.45, -0.45]]
 
 
 def test_a_plain_trainer(run, model_folder, monkeypatch, capsys):

@@ -1,8 +1,10 @@
 """The tree's sampler: joining and leaving, its budget, drafts, graphs and compilation."""
 
+import json
 import random
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +12,11 @@ from engines import DEVICES, FAMILIES, assert_same, either_runner, ids, policy_o
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tiny import Letters, make_tokenizer
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlvr_lightning import UserError
-from rlvr_lightning.engine.samplers import Request, cache, decoder, runners
+from rlvr_lightning.engine.samplers import Request, Truncation, cache, decoder, runners
+from rlvr_lightning.engine.samplers.draws import truncated
 from rlvr_lightning.engine.tree.rows import Tables
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout import loop
@@ -208,3 +212,26 @@ def test_a_machine_with_no_compiler_still_samples(caplog):
         samples = sample(policy, REQUESTS, 1.0, compile=True)
     assert_same(samples, sample(policy, REQUESTS, 1.0, False))
     assert caplog.text.count("cannot be compiled") == 1
+
+
+@pytest.mark.parametrize("truncation", [Truncation(top_k=3), Truncation(top_p=0.4), Truncation(5, 0.7)], ids=str)
+def test_top_k_and_top_p_keep_what_transformers_keeps(truncation):
+    logits = 3 * torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
+    theirs = TopPLogitsWarper(truncation.top_p)(None, TopKLogitsWarper(truncation.top_k or 50)(None, logits / 0.7))
+    assert torch.equal(truncated(logits, 0.7, truncation) / 0.7, theirs)
+
+
+def test_truncation_reaches_predict_and_the_samples_of_an_evaluation(cli, model_folder):
+    Path("prompts.txt").write_text("hello\nSay again\n")
+    model = ["--model", "GRPO", "--model.model_name_or_path", model_folder(), "--model.max_new_tokens", 6]
+    replies = []
+    for flags in [], ["--temperature=1", "--top_k=1"], ["--temperature=1", "--top_p=0.001"], ["--temperature=1"]:
+        assert cli("predict", "prompts.txt", *model, *flags, "--output", "replies.jsonl")[0] == 0
+        replies.append(Path("replies.jsonl").read_text())
+    assert replies[0] == replies[1] == replies[2] != replies[3]
+    assert "Set --temperature" in cli("predict", "prompts.txt", *model, "--top_k=2")[2]
+
+    data = ["--data", "EnvironmentDataModule", "--data.environment", "tiny.Letters", "--data.dev_size", 20]
+    assert cli("validate", *model, *data, "--eval.samples=8", "--eval.top_k=1")[0] == 0
+    metrics = json.loads(Path("runs/validate-1/metrics.json").read_text())
+    assert metrics["pass@8"] == metrics["pass@1"] == metrics["accuracy"] < 1

@@ -28,10 +28,12 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker then shares the engine's process
     "OMP_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": "",
 }
 FLAGS = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", "200M", "--block-size", "32"]
+FLAGS += ["--compilation-config", '{"custom_ops": ["none"]}']
 
 
 @functools.cache

@@ -28,6 +28,10 @@ SCENARIOS = {
     "qwen3_5": {"model": "qwen3_5", "micro_batch_tokens": 40},
     "idle_rank": {"environment": {"class_path": "small_runs.Lopsided"}, "micro_batch_tokens": 1},
     "plain_path": {"model": "gpt2", "token_tree": False, "kind": "DAPO", "mask_cut_off": False},
+    "gigpo": {"kind": "GiGPO"},
+    "tree_credit": {"kind": "TreeCredit", "branches": 1},
+    "ppo": {"kind": "PPO", "micro_batch_tokens": 40},
+    "distill": {"kind": "Distill", "hint": "It is {number}.", "reward_weight": 1},
 }
 INSTALLED = str(Path(sysconfig.get_path("scripts"), "rlvr-lightning"))
 
@@ -99,6 +103,13 @@ def test_two_ranks_train_as_one_process_does(trained, strategy, name):
         same = [key for key in b if not key.startswith(("train/time/", "train/tokens/"))]
         assert {key: a[key] for key in same} == pytest.approx({key: b[key] for key in same}, rel=1e-4, abs=1e-5)
     assert relative_gap(*(load_file(run / "model/model.safetensors") for run in (two, one))) < 1e-6
+
+
+def test_two_ranks_sample_ahead_as_one_process_does(tmp_path, flags):
+    fit = ["fit", *flags("grpo_kl"), "--model.max_lag", 1, "--model.optimizer", "torch.optim.SGD", "--output"]
+    for strategy in "one", "ddp":
+        run_all(strategy, [[*fit, tmp_path / strategy, *devices(strategy)]])
+    assert (tmp_path / "ddp/episodes.jsonl").read_text() == (tmp_path / "one/episodes.jsonl").read_text()
 
 
 def test_the_scenarios_are_uneven(trained):

@@ -22,6 +22,10 @@ KINDS = {
     "sft": {"kind": "SFT", "data": {"train_file": "sft.jsonl"}},
     "adamw8bit_bf16": {"optimizer": "bitsandbytes.optim.AdamW8bit"},
     "raft_muon": {"kind": "RAFT", "optimizer": "torch.optim.Muon", "optimizer_args": {"momentum": 0.9}},
+    "gigpo_lora": {"kind": "GiGPO", "lora_rank": 2},
+    "tree_credit_lora": {"kind": "TreeCredit", "lora_rank": 2, "branches": 1},
+    "ppo_lora": {"kind": "PPO", "lora_rank": 2, "updates_per_step": 2},
+    "distill_lora": {"kind": "Distill", "lora_rank": 2, "hint": "It is {number}."},
 }
 
 

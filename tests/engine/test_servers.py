@@ -1,0 +1,138 @@
+"""Servers that go wrong. The stand-in draws as our own samplers do, so a run must equal one on the tree."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from mock_vllm import MockVllm
+from processes import free_port
+from small_runs import lines, recipe, weights
+
+from rlvr_lightning.engine.servers import pool
+from rlvr_lightning.runs.folder import step_of
+
+
+@pytest.fixture
+def fit(cli, model_folder, monkeypatch):
+    monkeypatch.setattr(pool, "WATCH_SECONDS", 0.05)
+
+    def run(*addresses, more=(), **options):
+        flags = ["--model.sampler", "vllm", "--model.vllm_servers", ",".join(addresses)] if addresses else []
+        flags += ["--model.vllm_options", json.dumps(options)] if options else []
+        folder = "served" if addresses else "local"
+        return cli("fit", *recipe(model_folder()), "--log.groups", 3, *flags, *more, "--output", folder)
+
+    return run
+
+
+def episodes(folder):
+    return [(row["messages"], row["versions"]) for row in lines(f"{folder}/episodes.jsonl")]
+
+
+def from_third_step(action):
+    """Once a server has had two updates, `action(server)` meets each of its requests."""
+    loads = []
+
+    def before(server, route, body):
+        loads.extend([route] * (route == "/collective_rpc"))
+        if route == "/v1/completions" and len(loads) >= 3 and body["max_tokens"] == 5 and body["temperature"]:
+            server.is_down = True
+        return action(server) if getattr(server, "is_down", False) else None
+
+    return before
+
+
+def test_a_group_keeps_to_one_server_and_a_checkpoint_needs_none(fit, cli, model_folder):
+    with MockVllm(model_folder()) as one, MockVllm(model_folder()) as two:
+        assert fit(one.address, f"localhost:{two.server_port}/v1/")[0] == fit()[0] == 0
+    assert episodes("served") == episodes("local")
+    assert tiny.relative_gap(weights("served/last.ckpt"), weights("local/last.ckpt")) < 1e-4
+    trained = [
+        [body for body in each.completions if body["temperature"] and body["max_tokens"] == 5] for each in (one, two)
+    ]
+    tasks = [{one.tokenizer.decode(body["prompt"]).split("<|im_end|>")[1] for body in each} for each in trained]
+    assert all(tasks) and not tasks[0] & tasks[1]
+    assert "127.0.0.1" not in Path("served/model/README.md").read_text()
+    assert cli("validate", "--ckpt_path", "served/best.ckpt", "--trust_checkpoint")[0] == 0
+    code, _, err = cli("fit", "--ckpt_path", "served/last.ckpt", "--data.environment", "tiny.Letters")
+    assert code == 2 and "vLLM with" in err and "--trust_checkpoint" in err
+
+
+@pytest.mark.parametrize("fault", ["dies", "hangs"])
+def test_a_server_that_fails_is_left_out(fit, model_folder, fault):
+    action = (lambda server: 500) if fault == "dies" else (lambda server: server.released.wait() and 500)
+    with MockVllm(model_folder(), from_third_step(action)) as bad, MockVllm(model_folder()) as good:
+        code, _, err = fit(bad.address, good.address, timeout=3 if fault == "hangs" else 60)
+    assert code == fit()[0] == 0 and f"{bad.address} is left out" in err
+    assert episodes("served") == episodes("local")
+
+
+def test_a_server_that_restarts_with_old_weights_gets_the_new_ones(fit, model_folder, monkeypatch):
+    restarts = []
+    restart = from_third_step(lambda server: None if restarts else restarts.append(server.restart()))
+    with MockVllm(model_folder(), restart) as server:
+        assert fit(server.address)[0] == fit()[0] == 0
+    assert restarts and episodes("served") == episodes("local")
+
+
+def test_with_no_server_left_the_run_saves_and_later_goes_on(fit, model_folder):
+    with MockVllm(model_folder(), from_third_step(lambda server: 503)) as server:
+        code, _, err = fit(server.address, patience=0.2)
+    assert code == 2 and "No vLLM server is left" in err and "503" in err and step_of(Path("served/last.ckpt")) == 2
+    with MockVllm(model_folder()) as server:
+        assert fit(server.address)[0] == fit()[0] == 0
+    assert episodes("served") == episodes("local")
+
+
+def test_a_server_that_passes_over_new_weights_is_found_out(fit, model_folder):
+    def keep_old_weights(server, route, body):
+        if route == "/collective_rpc":
+            body["kwargs"]["weights_path"] = model_folder()
+
+    with MockVllm(model_folder(), keep_old_weights) as server:
+        code, _, err = fit(server.address, more=["--model.learning_rate", 0.05])
+    assert code == 2 and "log-probabilities differ" in err and step_of(Path("served/last.ckpt")) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("weights", "not the model that is trained"),
+        ("tokenizer", "another tokenizer"),
+        ("no dev mode", "VLLM_SERVER_DEV_MODE=1"),
+        ("raw", "--logprobs-mode processed_logprobs"),
+    ],
+)
+def test_a_server_that_does_not_fit_is_refused_and_left_as_it_was(fit, model_folder, fault, cause):
+    def before(server, route, body):
+        body |= {"temperature": 1.0} if fault == "raw" else {}
+        return 404 if (fault, route) == ("no dev mode", "/weight_info") else None
+
+    folder = shutil.copytree(model_folder(), "other")
+    if fault == "weights":
+        tiny.make_model(initializer_range=0.3).save_pretrained(folder)
+    if fault == "tokenizer":
+        tiny.make_tokenizer(special=["<b>"]).save_pretrained(folder)
+    with MockVllm(folder, before) as server:
+        code, _, err = fit(server.address, more=["--model.temperature", 0.7])
+    assert code == 2 and cause in err and server.label == "default"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model.vllm_servers", "127.0.0.1:PORT"], "did not answer"),
+        (["--model.vllm_servers", "ftp://127.0.0.1"], "takes addresses such as"),
+        (["--model.vllm_servers", "127.0.0.1:PORT", "--model.sampler", "tree"], "--model.sampler vllm"),
+        (["--model.vllm_options", "{program: no-such-vllm}"], "There is no program"),
+        (["--model.vllm_options", "{program: 'false'}"], "vLLM did not start"),
+        (["--model.vllm_options", "{time_out: 3}"], "Choose from"),
+        (["--model.vllm_options", "{timeout: 0}"], "above 0"),
+    ],
+)
+def test_bad_settings_fail_before_the_model_loads(cli, flags, cause):
+    flags = [flag.replace("PORT", str(free_port())) for flag in flags]
+    code, _, err = cli("fit", *recipe("/no/model"), "--model.sampler", "vllm", *flags)
+    assert code == 2 and cause in err
