@@ -31,7 +31,7 @@ EPISODES = 128  # in a step
 TUNING_SEED = 9
 EVALUATIONS = 20
 DEV_PUZZLES = 1000  # the even ones choose the settings, and the odd ones are reported
-TOKENS = {"game": 2_000_000, "history": 400_000, "countdown": 600_000}  # sampled in one run
+TOKENS = {"game": 1_500_000, "history": 400_000, "countdown": 600_000}  # sampled in one run
 TUNING_TOKENS = {"game": 400_000, "countdown": 200_000}  # the game with history takes the game's settings
 COMMON = {
     "game": {"max_new_tokens": 7, "beta": 0.02, "learning_rate": 3e-3, **MUON},  # the pocket recipe's
@@ -185,6 +185,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TOKENS, default=list(TOKENS))
     parser.add_argument("--methods", nargs="+", help="by default, all")
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2], help="with none, it only tunes")
+    parser.add_argument("--max_lag", type=int, default=0, help="for the runs that follow the tuning")
     parser.add_argument("--work", type=Path, default=Path("runs/credit"))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -192,7 +193,7 @@ def main() -> None:
     for task in options.tasks:
         for method in CANDIDATES[task.replace("history", "game")]:
             if method in (options.methods or [method]):
-                own = tuned(task, method, options.work)
+                own = tuned(task, method, options.work) | ({"max_lag": options.max_lag} if options.max_lag else {})
                 if curves := [trial(task, method, own, seed, TOKENS[task], options.work) for seed in options.seeds]:
                     print(f"{task} {method} {own}: {describe(task, curves, options.work)}", flush=True)
 

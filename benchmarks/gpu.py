@@ -4,6 +4,7 @@
 
 Each part runs in a process of its own under a time limit, and its result is written as soon as it is known. Models have
 random weights of the published shapes, and load through `from_pretrained`. The exit code is 1 if any part failed.
+With two GPUs and vLLM installed, `--parts vllm vllm-lag vllm-trl [--vllm PROGRAM]` is a second run, on a real server.
 `--rehearse` runs the same on the CPU with a tiny model, to check this script.
 """
 
@@ -47,11 +48,13 @@ TIMINGS = {
     "long-compiled": Timing(QWEN, 8, 512, options={"compile_decoding": True}),
     "long-drafts": Timing(QWEN, 8, 512, drafts=True),
 }
+SERVED = ["vllm", "vllm-lag", "vllm-trl"]  # "long", sampled on the second GPU
 
 
-def time_one(name: str, folder: str, rehearse: bool) -> dict[str, Any]:
+def time_one(name: str, folder: str, rehearse: bool, program: str) -> dict[str, Any]:
     import growth
     import machine
+    import served
     import torch
     from timing import timed_fit
 
@@ -59,7 +62,7 @@ def time_one(name: str, folder: str, rehearse: bool) -> dict[str, Any]:
     from rlvr_lightning.engine.samplers import tree
     from rlvr_lightning.modules import GRPO
 
-    case = TIMINGS[name]
+    case = TIMINGS["long"]._replace(steps=4) if name in SERVED else TIMINGS[name]
     if rehearse:
         case = case._replace(shape="tiny", tasks=1, reply_tokens=4, card_gib=None)
     if case.card_gib:
@@ -69,8 +72,11 @@ def time_one(name: str, folder: str, rehearse: bool) -> dict[str, Any]:
         tree.DRAFT_ROWS["cuda"] = 128
     if not (model := Path(folder, case.shape)).exists():
         growth.save_model(case.shape, str(model))
-    module = GRPO(str(model), max_new_tokens=case.reply_tokens, **case.options or {})
     data = EnvironmentDataModule(growth.Digits(case.turns), tasks_per_step=case.tasks, dev_size=1, seed=0)
+    if name in SERVED:
+        result = served.timed(name, str(model), data, case.reply_tokens, case.steps, program)
+        return {"median": median(result["seconds"]), **result, **machine.describe()}
+    module = GRPO(str(model), max_new_tokens=case.reply_tokens, **case.options or {})
     result = timed_fit(module, data, case.steps, machine.precision(), never_stop=True)
     return {
         "median": median(result["seconds"]),
@@ -107,18 +113,21 @@ def verdicts(results: dict[str, dict[str, Any]]) -> list[str]:
         lines.append(f"8 x 8 x 512: {ratio:.1f}x generate with a padded update (target 5)")
     if "long" in results:
         lines.append(f"logprob_gap: {results['long']['logprob_gap']:.4f} (target 0.02)")
+    if {"vllm", "vllm-trl"} <= results.keys():
+        lines.append(f"On one vLLM server: {results['vllm-trl']['median'] / results['vllm']['median']:.1f}x TRL")
     return lines
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("runs/gpu.jsonl"))
-    parser.add_argument("--parts", nargs="+", choices=["tests", *TIMINGS], default=["tests", *TIMINGS])
+    parser.add_argument("--parts", nargs="+", choices=["tests", *TIMINGS, *SERVED], default=["tests", *TIMINGS])
+    parser.add_argument("--vllm", default="vllm", help="the program. TRL's side needs it in this environment")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options, deadline = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
     if options.one:
-        print("RESULT", json.dumps(time_one(*options.one, options.rehearse)))
+        print("RESULT", json.dumps(time_one(*options.one, options.rehearse, options.vllm)))
         return 0
     import torch
 
@@ -134,7 +143,8 @@ def main() -> int:
                 command = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers]
                 command, limit = [*command, *(ROOT / "tests/engine" / name for name in GPU_TESTS)], TEST_SECONDS
             else:
-                command, limit = [__file__, "--one", part, folder, *["--rehearse"] * options.rehearse], CASE_SECONDS
+                command = [__file__, "--one", part, folder, "--vllm", options.vllm, *["--rehearse"] * options.rehearse]
+                limit = 3 * CASE_SECONDS if part in SERVED else CASE_SECONDS
             left = deadline - time.monotonic()
             code, output = run(command, min(limit, left)) if left > 10 else (1, "There was no time left. Use --parts.")
             row: dict[str, Any] = {"part": part, "passed": code == 0}

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from rlvr_lightning.environments import Episode, Score, Turn
+from rlvr_lightning.workflows.settings import Settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -101,6 +102,21 @@ def test_a_plain_trainer(run, model_folder, monkeypatch, capsys):
 def test_each_algorithms_config(run, name):
     out = run("fit", f"{name.lower()}_countdown.yaml", "--model.max_new_tokens=3", "--data.system_prompt=Go")
     assert f"{name} on" in out and len(rows("metrics")) == 2
+
+
+@pytest.mark.parametrize("name", ["GiGPO", "TreeCredit", "PPO", "Distill"])
+def test_the_configs_of_those_that_credit_tokens(run, model_folder, name):
+    config, flags = f"{name.lower()}_tictactoe.yaml", ["--data.exact=false"]
+    if name == "Distill":
+        config, flags = "distill_countdown.yaml", ["--model.teacher_name_or_path", model_folder("gpt2")]
+    assert f"{name} on" in run("fit", config, "--model.max_new_tokens=2", "--data.system_prompt=Go", *flags)
+    assert len(rows("metrics")) == 2
+
+
+@pytest.mark.parametrize("name", ["one_gpu", "one_node", "nodes"])
+def test_the_configs_for_vllm_go_on_top_of_another(name):
+    module = Settings("fit", ["grpo_countdown.yaml", f"vllm_{name}.yaml"]).module
+    assert module.server_options and module.beta == 0.04 and len(module.server_options.devices) == 5 * (name == "one_node")
 
 
 def test_a_reasoning_gym_task(run):
