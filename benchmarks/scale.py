@@ -1,6 +1,6 @@
 """An ESTIMATE of where a step's time goes for a 7B model on H100s. It measures nothing: see docs/vllm.md.
 
-    python benchmarks/scale.py
+python benchmarks/scale.py
 """
 
 # Measured on GSM8K, for each episode of a group of 8 (docs/performance.md).

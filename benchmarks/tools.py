@@ -110,7 +110,9 @@ def theirs(folder: str, options: argparse.Namespace) -> dict[str, Any]:
     generate = trainer.model.generate
 
     def scripted(input_ids: torch.Tensor, attention_mask: torch.Tensor, **settings: Any) -> torch.Tensor:
-        scripts = [script(trainer.processing_class, ids[mask > 0]) for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        scripts = [
+            script(trainer.processing_class, ids[mask > 0]) for ids, mask in zip(input_ids, attention_mask, strict=True)
+        ]
         lengths.extend(map(len, scripts))
 
         def follow(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """What slow worlds cost a step, and how much of that sampling ahead wins back.
 
-    python benchmarks/waiting.py [--parts worlds lag] [--model NAME]
+python benchmarks/waiting.py [--parts worlds lag] [--model NAME]
 """
 
 import argparse

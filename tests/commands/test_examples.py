@@ -116,7 +116,9 @@ def test_the_configs_of_those_that_credit_tokens(run, model_folder, name):
 @pytest.mark.parametrize("name", ["one_gpu", "one_node", "nodes"])
 def test_the_configs_for_vllm_go_on_top_of_another(name):
     module = Settings("fit", ["grpo_countdown.yaml", f"vllm_{name}.yaml"]).module
-    assert module.server_options and module.beta == 0.04 and len(module.server_options.devices) == 5 * (name == "one_node")
+    assert (
+        module.server_options and module.beta == 0.04 and len(module.server_options.devices) == 5 * (name == "one_node")
+    )
 
 
 def test_a_reasoning_gym_task(run):
