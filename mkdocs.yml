@@ -26,11 +26,13 @@ nav:
       - Train and evaluate: training.md
       - Use your prompts and rewards: rewards.md
       - Write an environment: environments.md
+      - Train with tools and agents: tools.md
       - Work in Python: python.md
       - Chain SFT and RL: pipelines.md
       - Come from TRL: from-trl.md
       - Stop and resume: resuming.md
       - Use several devices: scaling.md
+      - Sample on vLLM: vllm.md
       - Report on a run: report.md
       - Play with a model: play.md
       - Share a model: sharing.md
