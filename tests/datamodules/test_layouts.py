@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 from pathlib import Path
 
 import pyarrow as pa
@@ -171,3 +172,9 @@ def test_a_dataset_with_several_configs_lists_them(tmp_path):
         Path(tmp_path, f"{name}.jsonl").write_text('{"prompt": "a", "answer": 1}\n')
     with pytest.raises(UserError, match="short.*long.*--data.dataset_config"):
         PromptDataModule(["number"], dataset=str(tmp_path)).setup("fit")
+
+
+def test_the_command_shows_that_an_old_copy_of_a_dataset_is_used(cli):
+    logging.getLogger("datasets").setLevel(logging.ERROR)  # as the command has it
+    cli("report", "nowhere")
+    assert logging.getLogger("datasets.load").isEnabledFor(logging.WARNING)

@@ -12,6 +12,8 @@ from rlvr_lightning.rollout.players import Player, seen
 class Says:
     """A sampler that gives these ids, one reply after another."""
 
+    version = 0
+
     def __init__(self, replies):
         self.replies = list(replies)
 

@@ -50,9 +50,12 @@ def module_of(folder, kind=PolicyGradient, **settings):
     return kind(folder, **{"group_size": 3, "max_new_tokens": 4, "learning_rate": 2e-2, "max_lag": 1, **settings})
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2, "activation_checkpointing": True}, {"token_tree": False}])
-def test_old_weights_write_the_replies_and_a_truncated_ratio_weights_them(model_folder, changes):
-    watch = train(module_of(model_folder(), max_lag=2, importance_cap=1.2, max_grad_norm=None, **changes))
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [("qwen3_5", {}), ("lfm2", {"lora_rank": 2, "activation_checkpointing": True}), ("qwen2", {"token_tree": False})],
+)
+def test_old_weights_write_the_replies_and_a_truncated_ratio_weights_them(model_folder, model, changes):
+    watch = train(module_of(model_folder(model), max_lag=2, importance_cap=1.2, max_grad_norm=None, **changes))
     assert [outputs["metrics"]["train/lag"] for outputs in watch.outputs] == [0, 1, 2, 2, 2]
     episodes = episodes_of(watch.outputs[3]["groups"])
     assert {turn.version for episode in episodes for turn in episode.turns} == {1}

@@ -23,7 +23,7 @@ from rlvr_lightning.modules import CISPO, DAPO, GRPO, MaxRL, Tokens
 from rlvr_lightning.modules.tokens import k3
 
 ALGORITHMS = ["PolicyGradient", "GRPO", "CISPO", "DrGRPO", "DAPO", "GSPO", "RLOO", "MaxRL"]
-OWN = {"CISPO": {"cap": 1.3}, "DAPO": {"max_draws": 1}}  # a cap that this batch reaches
+OWN = {"CISPO": {"cap": 1.3}, "DAPO": {"max_draws": 1, "mask_cut_off": True}}  # this batch reaches both
 LIMIT, STOP, TEMPERATURE, SIZE = 10, 2, 0.7, 4
 REWARDS = [1.0, 0.0, 0.25, 0.0, *[0.1] * 4, 0.5, 0.9, 0.0, 2.0]
 LENGTHS = [3, 10, 9, 1, 4, 6, 2, 5, 7, 7, 10, 2]  # at 10, a reply is cut off

@@ -92,8 +92,10 @@ def trained(root, flags):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_two_ranks_train_as_one_process_does(trained, strategy, name):
     one, two = trained / "one" / name, trained / strategy / name
-    for file in "episodes.jsonl", "evaluations/step-000000/predictions.jsonl", "predictions.jsonl", "metrics.json":
+    for file in "evaluations/step-000000/predictions.jsonl", "predictions.jsonl", "metrics.json":
         assert (two / file).read_text() == (one / file).read_text(), file
+    for a, b in zip(lines(two / "episodes.jsonl"), lines(one / "episodes.jsonl"), strict=True):
+        assert a == b | {"advantage": pytest.approx(b["advantage"], abs=1e-5)}  # a model may have computed it
     expected, got = (torch.load(trained / f"{each}-{name}.pt") for each in ("one", strategy))
     assert len(expected) == (4 if name == "cispo_lora" else 2)
     if name == "idle_rank":

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import yaml
 from browsing import HOSTILE, chromium, visit
+from processes import Process, command, free_port
 
 from rlvr_lightning.environments import Countdown, TicTacToe, Turn
 from rlvr_lightning.environments.prompt import Prompts
@@ -225,13 +226,25 @@ def test_bad_input(cli, model_folder):
             assert code == 2 and cause in err
 
 
-def test_a_space_carries_an_own_environment(cli, tmp_path, model_folder):
+def test_a_proxy_in_the_way_is_named(model_folder):
+    with socket.socket() as proxy:  # bound and not listening, so it refuses
+        proxy.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        variables = {"http_proxy": address, "HTTP_PROXY": address, "no_proxy": "", "NO_PROXY": ""}
+        flags = ["--model.model_name_or_path", model_folder(), "--data", "CountdownDataModule", "--port", free_port()]
+        with Process(command, "play", *flags, environment=variables) as process:
+            assert process.wait() == 2 and "NO_PROXY" in process.output and "Traceback" not in process.output
+
+
+def test_a_space_carries_an_own_environment(cli, tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr("rlvr_lightning.runs.space.MAX_SPACE_BYTES", 1000)
     train(cli, model_folder(), "EnvironmentDataModule", "--data.environment", "tiny.Letters")
     code, _, err = cli(
         "export", "--ckpt_path", "runs/fit-1/best.ckpt", "--space", "--output", "s", "--trust_checkpoint"
     )
     assert code == 0 and "class Letters" in (tmp_path / "s/tiny.py").read_text(), err
     assert not (tmp_path / "s/tasks.json").exists()
+    assert "paid plan" in err and "1 GB" in err
 
 
 def test_a_space_answers_from_its_own_folder(cli, tmp_path, model_folder):

@@ -24,6 +24,7 @@ class Optimizer(torch.optim.AdamW): pass
 def reward(completions, api_key=None, url=None, **columns): return [float(len(text) % 3) for text in completions]
 """
 SPEC = {"class_path": "canary.Module"}
+OURS = "rlvr_lightning.environments"
 HIDDEN = '{"class\\u005fpath": "canary.Module"}'
 
 
@@ -86,6 +87,13 @@ def data(kind, **arguments):
         ("data", data("Prompt", rewards='["canary.reward"]'), "canary.reward"),
         ("data", data("ReasoningGym", tasks=[{"name": "x", "args": {"a": ["f(1)"]}}]), "f(1)"),
         ("data", data("ReasoningGym", tasks=["countdown"], dev_file="gone.jsonl"), "gone.jsonl"),
+        ("data", data("Prompt", rewards=["number"], tools=["canary.py:reward"]), "canary.py:reward"),
+        ("data", data("Prompt", environment_factory="canary.Module"), "canary.Module"),
+        ("data", data("Prompt", rewards=["code_tests"]), "code_tests"),
+        ("data", data("Environment", environment=spec(f"{OURS}.Mix", environments={"a": SPEC})), "canary.Module"),
+        ("data", data("Environment", environment=spec(f"{OURS}.ToolEnvironment", tools=["run_python"])), "run_python"),
+        ("data", data("Environment", environment=spec(f"{OURS}.adapters.Agent", agent="canary.reward")), "Agent"),
+        ("model/init_args/vllm_options", {"program": "canary"}, "canary"),
         ("eval", "further.yaml", "further.yaml"),
         ("config", ["further.yaml"], "further.yaml"),
         ("trainer/callbacks", [spec("pl.callbacks.LambdaCallback", setup="canary.reward")], "LambdaCallback"),

@@ -103,6 +103,20 @@ def test_an_interrupted_fit_resumes(pipeline, monkeypatch):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP", "SIGTERM"])
+def test_a_signal_reaches_a_stage_in_its_own_process(pipeline, monkeypatch, name):
+    """The stand-in signals the pipeline, and ends as a fit does once it has the signal too."""
+    Path("stage").write_text(
+        f"#!/bin/sh\ntrap 'exit {128 + getattr(signal, name)}' {name[3:]}\nsleep 0.5\nkill -{name[3:]} $PPID\n"
+        "for i in $(seq 300); do sleep 0.1; done\n"
+    )
+    Path("stage").chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(Path("stage").absolute()))
+    stages = {each: STAGES[each] for each in ("base", "first")}
+    code, _, err = pipeline("--trainer.devices", 2, "--trainer.strategy", "ddp", stages=stages)
+    assert code == 128 + getattr(signal, name) and "Stage first did not finish" in err
+
+
 def test_a_fit_on_two_devices_has_a_process_of_its_own(pipeline):
     flags = "--trainer.devices", 2, "--trainer.strategy", "ddp"
     with pytest.MonkeyPatch.context() as patch:

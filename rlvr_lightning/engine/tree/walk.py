@@ -82,24 +82,24 @@ def checkpoint_layers(model: PreTrainedModel) -> int:
     The switch in transformers works only in training mode, which would bring dropout back.
     """
     decoder = text_decoder(model)
-
-    def forward(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return inner(*args, **kwargs)
-        walk = decoder.walker.walk if hasattr(decoder, "walker") else None
-
-        def again(*args: Any) -> Any:
-            if walk is None:
-                return inner(*args, **kwargs)
-            with walking(decoder, walk):
-                return inner(*args, **kwargs)
-
-        return checkpoint(again, *args, use_reentrant=False)
-
     layers = decoder_layers(decoder)
     for layer in layers:
-        layer.forward = partial(forward, layer.forward)
+        layer.forward = partial(_recomputed, decoder, layer.forward)  # not a closure, which a copy would share
     return len(layers)
+
+
+def _recomputed(decoder: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return inner(*args, **kwargs)
+    walk = decoder.walker.walk if hasattr(decoder, "walker") else None
+
+    def again(*args: Any) -> Any:
+        if walk is None:
+            return inner(*args, **kwargs)
+        with walking(decoder, walk):
+            return inner(*args, **kwargs)
+
+    return checkpoint(again, *args, use_reentrant=False)
 
 
 def decoder_layers(model: nn.Module) -> list[Any]:
