@@ -136,7 +136,11 @@ cells = st.text(' ,;|\t"\nab1é', max_size=8)
 @given(st.lists(st.tuples(cells.filter(str.strip), cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
 def test_any_written_table_is_read_back(save, pairs, separator):
     written = [{"prompt": prompt, "ground_truth": answer} for prompt, answer in pairs]
-    assert rows(save("a.csv", table(written, separator))) == written
+    try:
+        assert rows(save("a.csv", table(written, separator))) == written
+    except UserError as error:  # such as "1,\n1", which two stray quotes would make too
+        assert "looks like a row of its own" in str(error)
+        assert any("\n" in prompt + answer and separator in prompt + answer for prompt, answer in pairs)
 
 
 PIECES = [*'{}[]",;:\n\t -&*!?|>#\\', "a", "1", "1e", ".", "_", ": ", "<<", "!!int ", "!!map ", '{"a":', "\\U", "\0"]

@@ -201,9 +201,8 @@ def test_a_signal_to_one_rank_saves_and_stops_both(tmp_path, flags, strategy, tr
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_mistake_on_one_rank_is_a_message_on_all(tmp_path, flags, strategy):
-    codes, outputs = two_ranks(
-        troubled, "1 train-1 raise", "fit", *flags("grpo_kl"), *devices(strategy), "--output", tmp_path
-    )
+    fit = ["fit", *flags("grpo_kl"), *devices(strategy), "--data.max_failed_share", 0, "--output", tmp_path]
+    codes, outputs = two_ranks(troubled, "1 train-1 raise", *fit)
     assert codes == [2, 2]
     assert all("no such answer" in output and "Traceback" not in output for output in outputs)
 
