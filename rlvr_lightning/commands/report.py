@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlvr_lightning.errors import import_extra, printable, require
 from rlvr_lightning.files import replacing
-from rlvr_lightning.report.page import render
+from rlvr_lightning.report.page import render, stage_tables
 from rlvr_lightning.report.paired import comparisons
 from rlvr_lightning.report.runs import read_runs
 from rlvr_lightning.usage import COMMANDS
@@ -13,7 +13,9 @@ from rlvr_lightning.usage import COMMANDS
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser("rlvr-lightning report", description=COMMANDS["report"])  # ours imports torch
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="A folder from fit, validate or test.")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="A folder from fit, validate, test or pipeline."
+    )
     parser.add_argument("--output", type=Path, default="report.html", metavar="FILE.html", help="Default: report.html")
     arguments = parser.parse_intermixed_args(argv)
     output: Path = arguments.output
@@ -27,4 +29,10 @@ def main(argv: list[str]) -> None:
         draft.write_bytes(page)
     lines = [f"{test.title}\n  {test.change}. {test.verdict}".replace("→", "->") for test in tests]
     heading = ["Paired tests (McNemar's, exact). Runs are compared at their best steps."] if tests else []
-    print(printable("\n".join([*heading, *lines, f"Wrote {output} ({len(page) / 1e6:.1f} MB)."])))
+    stages = [line for table in stage_tables(runs).values() for line in _aligned(table)]
+    print(printable("\n".join([*stages, *heading, *lines, f"Wrote {output} ({len(page) / 1e6:.1f} MB)."])))
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table] + [""]

@@ -1,4 +1,4 @@
-"""From runs to the page. Jinja escapes the tables; page.js draws the charts and the groups."""
+"""From runs to the page. Jinja escapes the tables; the scripts draw the charts and the episodes."""
 
 import math
 import re
@@ -11,11 +11,15 @@ from jinja2 import Template
 
 from rlvr_lightning import __version__
 from rlvr_lightning.errors import import_extra
-from rlvr_lightning.report.groups import embed, thinned
+from rlvr_lightning.report.episodes import embed
+from rlvr_lightning.report.evaluations import dev_episodes, losing_lines
+from rlvr_lightning.report.groups import thinned
 from rlvr_lightning.report.paired import Comparison
+from rlvr_lightning.report.pipelines import stages_of
 from rlvr_lightning.report.runs import HIGH, LOW, Run
 
-MAX_BYTES = 8_000_000  # the groups get what the rest leaves of this
+MAX_BYTES = 8_000_000  # the episodes get what the rest leaves of this
+SPARE_BYTES = 10_000  # for what goes around them
 MAX_POINTS = 500  # of a training curve
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 # The first six of these that any run has are shown at once. The other curves are folded away.
@@ -23,6 +27,8 @@ LEADING = (
     *("train/reward", "dev/exact/score", "dev/accuracy", "dev/score", "dev/reward", "train/equal_groups"),
     *("train/entropy", "train/reply_tokens", "train/loss", "dev/format_rate", "train/grad_norm"),
 )
+SCRIPTS = ("charts", "episodes", "tree", "groups", "evaluations")
+AFTER_STAGE = ("accuracy", "exact/score", "exact/losing_lines", "score", "reward")
 HEADLINE = re.compile(r"accuracy(/.*)?|pass@\d+|(random|optimal)/(win|draw|loss)")
 
 
@@ -44,8 +50,10 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
     flags = list(dict.fromkeys(flag for run in runs for flag in run.settings))
     known = [run for run in runs if run.settings]
     template = Template((here / "page.html").read_text(encoding="utf-8"), autoescape=True, trim_blocks=True)
+    pipelines = stage_tables(runs)
+    lines = losing_lines(runs)
 
-    def fill(groups: list[tuple[list[dict[str, Any]], int]]) -> bytes:
+    def fill(groups: list[tuple[list[dict[str, Any]], int]], dev: dict[str, Any] | None) -> bytes:
         data = [run | {"groups": kept, "logged": total} for run, (kept, total) in zip(described, groups, strict=True)]
         return template.render(
             version=__version__,
@@ -60,14 +68,32 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
             averaged=[(run.name, _window(run)) for run in runs if _window(run) > 1],
             flags=flags,
             differing=[flag for flag in flags if len({run.settings.get(flag) for run in known}) > 1],
-            data=embed({"runs": data, "bars": bars}),
+            pipelines=pipelines,
+            data=embed({"runs": data, "bars": bars, "dev": dev, "lines": lines}),
             plotly=plotly,
-            **{kind: (here / f"page.{kind}").read_text(encoding="utf-8") for kind in ("css", "js")},
+            css=(here / "page.css").read_text(encoding="utf-8"),
+            js="\n".join((here / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS),
         ).encode(errors="replace")
 
-    budget = max(0, MAX_BYTES - len(fill([([], 0)] * len(runs))))
-    sharers = max(1, sum((run.folder / "episodes.jsonl").is_file() for run in runs))
-    return fill([thinned(run.folder, budget // sharers) for run in runs])
+    no_groups: list[tuple[list[dict[str, Any]], int]] = [([], 0)] * len(runs)
+    sharers = sum((run.folder / "episodes.jsonl").is_file() for run in runs)
+    budget = max(0, MAX_BYTES - len(fill(no_groups, None)) - SPARE_BYTES)
+    dev = dev_episodes(runs, budget // 2 if sharers else budget)
+    budget = max(0, budget - len(embed(dev)))
+    return fill([thinned(run.folder, budget // max(1, sharers)) for run in runs], dev)
+
+
+def stage_tables(runs: Sequence[Run]) -> dict[Path, list[list[str]]]:
+    """For each pipeline: a heading, and its stages in order with the scores after each."""
+    tables = {}
+    for root in dict.fromkeys(run.pipeline for run in runs if run.pipeline):
+        scores = {run.folder: run.best.metrics for run in runs if run.pipeline == root and run.best}
+        names = [name for name in AFTER_STAGE if any(name in metrics for metrics in scores.values())]
+        tables[root] = [["stage", *names]]
+        for stage in stages_of(root):
+            metrics = scores.get(stage.folder, {}) if stage.folder else {}
+            tables[root].append([stage.name, *(_cell(metrics, name)[0] for name in names)])
+    return tables
 
 
 def _place(name: str) -> tuple[bool, str]:

@@ -1,12 +1,12 @@
 """Whether one evaluation really differs from another, on the tasks that they share."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rlvr_lightning.errors import import_extra
-from rlvr_lightning.report.runs import EPISODE, Run, Scores, opening, read_lines, solved
+from rlvr_lightning.report.runs import EPISODE, Run, Scores, read_lines, solved, task_of
 
 
 def mcnemar(gained: int, lost: int) -> float:
@@ -60,20 +60,20 @@ def compare(title: str, first: Scores, second: Scores) -> Comparison:
 
 
 def comparisons(runs: Sequence[Run]) -> list[Comparison]:
-    """Each run against the first, at their best steps. Then each run's later stages against its own start."""
-    scored = [(_at_step(run.name, run.best), run.best) for run in runs if run.best]
-    found = [compare(f"{scored[0][0]} → {name}", scored[0][1], best) for name, best in scored[1:]]
+    """Each run against the first, or a pipeline's stage against the one before, at their best steps.
+
+    Then each run's later evaluations against its own start.
+    """
+    scored = [(run, run.best) for run in runs if run.best]
+    found = []
+    for previous, (run, best) in pairwise(scored):
+        base, scores = previous if run.pipeline and run.pipeline == previous[0].pipeline else scored[0]
+        found.append(compare(f"{base.title_of(scores)} → {run.title_of(best)}", scores, best))
     for run in runs:
         stages = list(run.stages.items())
         found += [compare(f"{run.name}: before → {title}", stages[0][1], scores) for title, scores in stages[1:]]
     return found
 
 
-def _at_step(name: str, scores: Scores) -> str:
-    return name if scores.step is None else f"{name} (step {scores.step})"
-
-
 def _outcomes(scores: Scores) -> dict[tuple[str, str], bool]:
-    # Generated sets all number their tasks alike, so an id alone does not name a task.
-    rows = read_lines(scores.folder / "predictions.jsonl", EPISODE)
-    return {(row["id"], json.dumps(opening(row), sort_keys=True)): solved(row) for row in rows}
+    return {task_of(row): solved(row) for row in read_lines(scores.folder / "predictions.jsonl", EPISODE)}

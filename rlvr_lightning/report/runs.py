@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.report.pipelines import is_pipeline, stages_of
 
 LOW = "ci95_low/"
 HIGH = "ci95_high/"
@@ -33,6 +34,10 @@ class Run:
     steps: list[dict[str, float]]
     evaluations: list[Scores]
     best: Scores | None
+    pipeline: Path | None = None  # that it is a stage of
+
+    def title_of(self, scores: Scores) -> str:
+        return self.name if scores.step is None else f"{self.name} (step {scores.step})"
 
     @property
     def stages(self) -> dict[str, Scores]:
@@ -52,7 +57,17 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     depth = 1  # names are the shortest ends of the paths that tell them apart
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return [_read(Path(*path.parts[-depth:]).as_posix(), folder) for path, folder in zip(paths, folders, strict=True)]
+    runs = []
+    for path, folder in zip(paths, folders, strict=True):
+        name = Path(*path.parts[-depth:]).as_posix()
+        runs += _read_pipeline(name, folder) if is_pipeline(folder) else [_read(name, folder)]
+    return runs
+
+
+def _read_pipeline(name: str, root: Path) -> list[Run]:
+    runs = [_read(f"{name}/{stage.name}", stage.folder) for stage in stages_of(root) if stage.folder]
+    require(runs, f"No stage of the pipeline in {root} has scores yet. Run it, and then try again.")
+    return [replace(run, pipeline=root) for run in runs]
 
 
 def _read(name: str, folder: Path) -> Run:
@@ -62,7 +77,7 @@ def _read(name: str, folder: Path) -> Run:
     if evaluations:  # the top of the folder holds a copy of the best; among equals that is the latest
         same = [each for each in evaluations if not best or each.metrics == best.metrics]
         best = same[-1] if same else best
-    steps = [_numbers(row) for row in read_lines(folder / "metrics.jsonl", {"step": int})]
+    steps = [numbers(row) for row in read_lines(folder / "metrics.jsonl", {"step": int})]
     require(
         best or steps,
         f"{folder} holds no metrics.json or metrics.jsonl. Give the folder of a run, such as runs/quickstart-1.",
@@ -82,6 +97,7 @@ def read_lines(path: Path, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 row = json.loads(line)
                 whole = all(isinstance(row[name], kind) for name, kind in fields.items())
                 whole = whole and all(m.keys() >= {"role", "content"} for m in row.get("messages", ()))
+                whole = whole and isinstance(row.get("metrics") or {}, dict)
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 whole = False
             if not whole and not line.endswith(b"\n"):
@@ -97,19 +113,24 @@ def opening(row: dict[str, Any]) -> list[dict[str, str]]:
     return row["messages"][: replies[0]] if replies else row["messages"]
 
 
+def task_of(row: dict[str, Any]) -> tuple[str, str]:
+    """Generated sets all number their tasks alike, so an id alone does not name a task."""
+    return row["id"], json.dumps(opening(row), sort_keys=True)
+
+
 def solved(row: dict[str, Any]) -> bool:
     """As for pass@k: correct, or won, or else with a reward of 1 or more."""
     metrics = row.get("metrics") or {}
     return metrics.get("accuracy", metrics.get("win", row["reward"])) >= 1
 
 
-def _numbers(row: dict[str, Any]) -> dict[str, float]:
+def numbers(row: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def _scores(folder: Path, step: int | None) -> Scores:
     try:
-        return Scores(folder, step, _numbers(json.loads((folder / "metrics.json").read_bytes())))
+        return Scores(folder, step, numbers(json.loads((folder / "metrics.json").read_bytes())))
     except (ValueError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder / 'metrics.json'} is not a JSON object. Restore or remove it.") from error
 

@@ -9,8 +9,11 @@ from browsing import HOSTILE, chromium, visit
 
 from rlvr_lightning.files import write_json, write_jsonl, write_text
 from rlvr_lightning.report import page as report_page
-from rlvr_lightning.report.groups import embed, thinned
+from rlvr_lightning.report.episodes import embed
+from rlvr_lightning.report.evaluations import dev_episodes
+from rlvr_lightning.report.groups import thinned
 from rlvr_lightning.report.paired import mcnemar
+from rlvr_lightning.report.runs import read_runs
 
 pytest.importorskip("plotly")
 
@@ -148,6 +151,14 @@ def test_long_runs_stay_within_the_size_limit(cli, tmp_path):
         assert run["curves"]["train/reward"][:2] == [[3, 0.2], [6, 0.5]]
 
 
+def test_dev_tasks_that_changed_are_the_last_to_be_left_out(tmp_path):
+    evaluation(tmp_path / "a", [0] * 100)
+    evaluation(tmp_path / "b", [number in (5, 6, 7) for number in range(100)])
+    dev = dev_episodes(read_runs([tmp_path / "a", tmp_path / "b"]), 3000)
+    assert dev["total"] == 100 and dev["pair"] == [0, 1] and 2000 < len(embed(dev["tasks"])) <= 3001
+    assert {"dev-5", "dev-6", "dev-7"} < {task["id"] for task in dev["tasks"]}
+
+
 def test_it_needs_no_torch():
     check = "import sys, rlvr_lightning.commands.report; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
@@ -181,7 +192,97 @@ def test_the_page_in_a_browser(cli, tmp_path):
         page.fill("#to", "8")
         assert steps.all_inner_texts() == ["6"]
         assert page.locator("#group h3").inner_text() == f"Step 6 · {HOSTILE}-6"
-        assert page.locator(".episode pre").all_inner_texts() == [f"6 {HOSTILE}"] * 2
-        assert page.locator(".episode.up small").inner_text().startswith("reward 1 · advantage +0.5")
+        assert page.locator("#group .episode pre").all_inner_texts() == [f"6 {HOSTILE}"] * 2
+        assert page.locator("#group .episode.up small").inner_text().startswith("reward 1 · advantage +0.5")
         page.fill("#search", "nowhere")
         assert not steps.count()
+
+
+def game(moves, reward, end):
+    messages = [{"role": "user", "content": "Play."}]
+    for number, text in enumerate(moves):
+        messages.append({"role": "user" if number % 2 else "assistant", "content": text})
+    metrics = {name: name == end for name in ("win", "draw", "loss")}
+    return {
+        "id": "game",
+        "messages": messages,
+        "num_turns": (len(moves) + 1) // 2,
+        "reward": reward,
+        "metrics": metrics,
+    }
+
+
+@pytest.mark.browser
+def test_a_lost_game_is_found_and_its_group_is_drawn_as_a_tree(cli, tmp_path):
+    run = make_run(tmp_path / "run")
+    games = [
+        (1, game(["cell 4"], 0.5, "draw")),
+        (2, game(["cell 4", "your turn", "cell 0"], 1, "win")),
+        (2, game(["cell 4", "your turn", "cell 0"], 1, "win")),
+        (2, game(["cell 4", "your turn", "cell 1"], 0.4, "draw")),
+        (2, game([f"cell {HOSTILE}"], 0, "loss")),
+    ]
+    write_jsonl(run / "episodes.jsonl", [{"step": step, "group": 0, "advantage": 0, **row} for step, row in games])
+    assert cli("report", run)[0] == 0
+    with chromium() as browser, visit(browser, (tmp_path / "report.html").as_uri()) as page:
+        page.select_option("#metric", label="loss")
+        assert page.locator("#groups b").all_inner_texts() == ["2"]
+        assert page.locator("#group .episode pre").all_inner_texts() == [f"cell {HOSTILE}"]
+        assert page.locator("#group .metrics span").all_inner_texts() == ["win 0", "draw 0", "loss 1"]
+
+        nodes = [
+            [part.text_content().strip() for part in node.locator("> *").all()] for node in page.locator(".node").all()
+        ]
+        assert nodes == [
+            ["0.6", "×4", "cell"],
+            ["0.8", "×3", "4your turncell"],
+            ["1", "×2", "0"],
+            ["0.4", "×1", "1"],
+            ["0", "×1", HOSTILE],
+        ]
+        assert page.locator(".node .down").all_inner_texts() == ["0.4", "0"]
+
+        page.select_option("#metric", label="reward")
+        page.select_option("#relation", "≤")
+        page.fill("#value", "0.5")
+        assert page.locator("#groups b").all_inner_texts() == ["1", "2"]
+
+
+@pytest.mark.browser
+def test_dev_episodes_that_were_gained_and_lost(cli, tmp_path):
+    for step, outcomes in enumerate([[1, 0, 0, 1], [0, 0, 0, 1], [0, 1, 1, 1]]):
+        evaluation(tmp_path / f"run/evaluations/step-{step:06d}", outcomes, reply=f"{step} {HOSTILE}")
+    assert cli("report", "run")[0] == 0
+    with chromium() as browser, visit(browser, (tmp_path / "report.html").as_uri()) as page:
+        tasks = page.locator("#tasks span")
+        assert page.locator("#tasks small").all_inner_texts() == ["lost", "gained", "gained", "solved"]
+        page.select_option("#dev-change", "lost")
+        assert tasks.all_inner_texts() == ["dev-0"]
+        assert page.locator("#task h4").all_inner_texts() == ["run (step 2)", "run (step 0)"]
+        assert page.locator("#task .episode pre").all_inner_texts() == [f"2 {HOSTILE}", f"0 {HOSTILE}"]
+        page.select_option("#dev-before", label="run (step 1)")
+        assert not tasks.count()
+        page.select_option("#dev-change", "any")
+        page.select_option("#dev-metric", label="accuracy")
+        assert tasks.all_inner_texts() == ["dev-1", "dev-2", "dev-3"]
+
+
+@pytest.mark.browser
+def test_a_pipelines_stages_and_losing_lines(cli, tmp_path):
+    short = ["--count", 20, "--trainer.max_steps", 2, "--data.dev_size", 4, "--size.width", 16]
+    assert cli("pipeline", "--config", "tictactoe_pocket.yaml", "--output", "pocket", *short)[0] == 0
+    scores = json.loads((tmp_path / "pocket/metrics.json").read_text())
+    code, out, _ = cli("report", "pocket")
+    assert code == 0 and re.search(r"pocket/sft \(step \d\) -> pocket/cispo", out)
+    with chromium() as browser, visit(browser, (tmp_path / "report.html").as_uri()) as page:
+        rows = [text.split() for text in page.locator(".stages tr").all_inner_texts()]
+        assert [row[0] for row in rows] == ["stage", "base", "games", "sft", "cispo"]
+        assert int(rows[-1][rows[0].index("exact/losing_lines")]) == scores["exact/losing_lines"] > 0
+        assert page.locator("#lines-count").inner_text().startswith(f"Lines that lose: {scores['exact/losing_lines']}.")
+        assert page.locator(".line").first.locator(".board span").count() == 9
+        assert "against random" in page.locator(".line small").first.inner_text()
+
+    write_text(tmp_path / "pocket/stages.json", "[")
+    assert "stages.json is damaged" in cli("report", "pocket")[2]
+    (tmp_path / "pocket/stages.json").unlink()  # as while it runs
+    assert cli("report", "pocket")[1] == out
