@@ -1,10 +1,16 @@
 import functools
 import os
+import signal
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+# Started in the background or under nohup, a process ignores these, and so would the runs that tests signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Whole files whose tests start processes, or train many models.
 SLOW_FILES = ["engine", "fast_paths", "models", "notebook", "play", "probe", "ranks", "resume", "sampler", "trust"]

@@ -21,7 +21,7 @@ from rlvr_lightning.engine.budget import GIB, gpu_budget
 from rlvr_lightning.engine.loading import load_model
 from rlvr_lightning.engine.samplers import PlainSampler
 from rlvr_lightning.modules import GRPO, strategy
-from rlvr_lightning.rollout import chat
+from rlvr_lightning.rollout import template
 from rlvr_lightning.runs.checkpoints import read_checkpoint
 
 EYE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -110,7 +110,7 @@ def test_a_resume_is_exact_with_a_full_cache_and_on_a_later_day(cli, monkeypatch
     class Later(date):
         today = classmethod(lambda cls: date(2100, 1, 1))
 
-    monkeypatch.setattr(chat, "date", Later)
+    monkeypatch.setattr(template, "date", Later)
     succeeds(cli("fit", *flags, "--output", "parts"))
     assert not differences("whole", "parts")
     succeeds(cli("fit", *flags, "--output", "later"))

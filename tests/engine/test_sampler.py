@@ -58,9 +58,8 @@ def test_a_games_next_turn_does_not_wait_for_the_other_games():
 
 POLICIES = {name: policy_of(name) for name in ("sliding", "qwen3_5", "phi")}
 contexts = st.lists(st.integers(3, 4), min_size=1, max_size=14).map(tuple)
-requests = st.builds(
-    Request, contexts, st.integers(1, 9), st.integers(0, 3), st.sampled_from([0.0, 0.3, 1.0]), st.just(())
-)
+parts = st.tuples(contexts, st.integers(1, 9), st.integers(0, 3), st.sampled_from([0.0, 0.3, 1.0]))
+requests = parts.map(lambda given: Request(*given))
 
 
 @pytest.mark.parametrize("name", POLICIES)

@@ -54,7 +54,8 @@ def subclasses(model):
     """The rows of metrics.jsonl of each."""
     found = {}
     common = {"max_new_tokens": 4, "group_size": 3, "learning_rate": 0.01, "warmup_steps": 2}
-    for module in Counting(model, **common), OwnStep(model, **common), Both(model, 2.0, max_draws=2, **common):
+    both = Both(model, 2.0, max_draws=2, mask_cut_off=False, **common)  # that release's default was a fault
+    for module in Counting(model, **common), OwnStep(model, **common), both:
         name = type(module).__name__
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
         trainer = Trainer(max_steps=2, default_root_dir=name, callbacks=[RunLog()], **quiet)

@@ -264,7 +264,6 @@ def test_the_installed_command(tmp_path, flags, way):
 
 
 def test_a_mistake_on_a_rank_that_the_command_started(tmp_path, flags):
-    ((output, code),) = launch(
-        [INSTALLED, "fit", *flags("grpo_kl"), *devices("ddp")], cwd=tmp_path, TROUBLE="1 train-1 raise"
-    )
+    fit = [INSTALLED, "fit", *flags("grpo_kl"), *devices("ddp"), "--data.max_failed_share", 0]
+    ((output, code),) = launch(fit, cwd=tmp_path, TROUBLE="1 train-1 raise")
     assert code == 2 and "no such answer" in output and "Traceback" not in output, output

@@ -19,6 +19,8 @@ END = 2
 class Scripted:
     """A sampler that gives the same ids every turn."""
 
+    version = 0
+
     def __init__(self, ids):
         self.ids = list(ids)
 

@@ -116,14 +116,14 @@ def test_text_cannot_drive_the_terminal(check):
 
 
 def test_sft_shows_what_is_trained_and_does_not_ask_for_differing_rewards(check):
-    chats = [[{"role": "user", "content": str(n)}, {"role": "assistant", "content": "hello"}] for n in range(12)]
+    chats = [[{"role": "user", "content": str(n)}, {"role": "assistant", "content": "42"}] for n in range(12)]
 
     def run(*flags):
         Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
         return check(None, "--data.train_file=chats.jsonl", *flags, module="SFT", data="ConversationDataModule")
 
     out, problems = run()
-    assert "trained on\nhello<|im_end|>" in out and not problems
+    assert "assistant\n⟦42<|im_end|>⟧" in out and not problems
     for chat in chats:
         chat[1]["content"] = "7" * 40
     over, long = run("--model.max_episode_tokens=30")[1]

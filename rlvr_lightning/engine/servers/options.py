@@ -1,5 +1,6 @@
 """The settings of `--model.vllm_options`."""
 
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -40,6 +41,9 @@ class ServerOptions:
         for name in "timeout", "patience", "tolerance":
             value = 1 if name == "tolerance" and self.tolerance is None else getattr(self, name)
             require(isinstance(value, int | float) and value > 0, f"The {name} of {FLAG} must be a number above 0.")
+        for name in "program", "folder":
+            require(isinstance(getattr(self, name) or "", str | os.PathLike), f"The {name} of {FLAG} must be a path.")
+        require(self.program, f"The program of {FLAG} must be a path, such as ~/vllm/bin/vllm.")
         try:
             shlex.split(self.flags)
         except (AttributeError, ValueError) as error:
