@@ -28,7 +28,7 @@ def run(cli, model_folder, tmp_path, monkeypatch):
         return out
 
     yield run
-    for name in "guessing_game", "new_algorithm", "turn_credit":
+    for name in "guessing_game", "new_algorithm", "shop", "turn_credit":
         sys.modules.pop(name, None)
 
 
@@ -42,6 +42,15 @@ def test_a_reward_function_on_a_csv(run):
     assert [row["train/reward/bare_answer"] >= 0 for row in rows("metrics")] == [True, True]
     reward = runpy.run_path("reward.py")["bare_answer"]
     assert reward(["Rome.", "I pick Rome today", "Romeo", ""], answer=["Rome"] * 4) == [1, 0.25, 0, 0]
+
+
+def test_two_tools(run):
+    run("pipeline", "shop.yaml", "--output=shop", "--count=4", "--model.max_new_tokens=4")
+    scores = json.loads(Path("shop/metrics.json").read_text())
+    [examples] = Path("shop").glob("stages/examples-*/conversations.jsonl")
+    messages = json.loads(examples.read_text().splitlines()[0])["messages"]
+    assert [message["name"] for message in messages if message["role"] == "tool"] == ["price", "multiply"]
+    assert messages[-1]["content"] == messages[-2]["content"] and "tool_calls" in scores
 
 
 def test_an_environment_in_a_file_works_in_every_command(run, cli):
