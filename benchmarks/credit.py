@@ -31,7 +31,7 @@ EPISODES = 128  # in a step
 TUNING_SEED = 9
 EVALUATIONS = 20
 DEV_PUZZLES = 1000  # the even ones choose the settings, and the odd ones are reported
-TOKENS = {"game": 1_500_000, "history": 400_000, "countdown": 600_000}  # sampled in one run
+TOKENS = {"game": 1_000_000, "history": 400_000, "countdown": 600_000}  # sampled in one run
 TUNING_TOKENS = {"game": 400_000, "countdown": 200_000}  # the game with history takes the game's settings
 COMMON = {
     "game": {"max_new_tokens": 7, "beta": 0.02, "learning_rate": 3e-3, **MUON},  # the pocket recipe's

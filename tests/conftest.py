@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 
@@ -30,6 +31,10 @@ def pytest_collection_modifyitems(items):
         if needs_much or "cli" in item.fixturenames or item.path.stem.removeprefix("test_") in SLOW_FILES:
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: not item.get_closest_marker("real_model"))  # the longest first, so that none ends alone
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the libraries have imported
 
 
 @pytest.fixture(scope="session")

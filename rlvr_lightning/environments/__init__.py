@@ -4,6 +4,7 @@ from rlvr_lightning.environments.base import Environment, Episode, Feedback, Mes
 from rlvr_lightning.environments.calculator import Calculator
 from rlvr_lightning.environments.call_format import call_text
 from rlvr_lightning.environments.countdown.environment import Countdown
+from rlvr_lightning.environments.countdown.searching import SearchCountdown
 from rlvr_lightning.environments.countdown.worked import WorkedCountdown
 from rlvr_lightning.environments.mix import Mix
 from rlvr_lightning.environments.tags import last_block
@@ -19,6 +20,7 @@ __all__ = [
     "Message",
     "Mix",
     "Score",
+    "SearchCountdown",
     "Task",
     "TicTacToe",
     "ToolEnvironment",

@@ -6,7 +6,9 @@ from rlvr_lightning.modules.muon import MuonAndAdamW, embeddings
 
 
 @pytest.mark.parametrize("name", ["gpt2", "lfm2", "sliding"])
-def test_hidden_matrices_get_torchs_muon_and_the_rest_adamw(name):
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_hidden_matrices_get_torchs_muon_and_the_rest_adamw(name, has_bf16, monkeypatch):
+    monkeypatch.setattr("rlvr_lightning.modules.muon.native_bf16", lambda device: has_bf16)
     ours, plain = make_model(name), make_model(name)
     ends = "wte", "wpe", "embed_tokens", "lm_head"
     hidden = {key for key, p in plain.named_parameters() if p.ndim == 2 and key.split(".")[-2] not in ends}
@@ -25,4 +27,5 @@ def test_hidden_matrices_get_torchs_muon_and_the_rest_adamw(name):
                 group["lr"] = rate
             optimizer.step()
     for one, other, start in zip(ours.parameters(), plain.parameters(), make_model(name).parameters(), strict=True):
-        assert one.equal(other) and not one.equal(start)
+        assert (one - other).norm() <= (0 if has_bf16 else 0.05) * (other - start).norm()  # torch's own rounding
+        assert not one.equal(start)
