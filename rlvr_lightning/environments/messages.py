@@ -117,8 +117,8 @@ def _is_spoilt(call: object, message: Message) -> bool:
 
 
 def _is_trained(weight: object) -> bool:
-    require(weight in (None, 0, 1), f"a reply's weight is {weight!r}. Give 0 to leave it out, or 1.")
-    return weight != 0
+    require(weight in (None, 0, 1, "0", "1"), f"a reply's weight is {weight!r}. Give 0 to leave it out, or 1.")
+    return weight not in (0, "0")
 
 
 def _text(content: Any, role: str) -> str:
