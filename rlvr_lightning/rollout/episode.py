@@ -15,13 +15,12 @@ from rlvr_lightning.environments.call_format import parse_reply
 from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.environments.messages import ROLES, read_messages, read_tools, with_reply, with_tools
 from rlvr_lightning.errors import RunStopped, UserError, require
-from rlvr_lightning.rollout.lanes import Lane, call_within, has_alarm
+from rlvr_lightning.rollout.lanes import Idleness, Lane, call_within, has_alarm
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.scheduler import NextTurn, Outcome
 
 GRACE = 1.0  # seconds for an interrupted call to end, so that `close` can follow it in the same thread
-IDLE_SECONDS = 0.04  # a call that spends so long off the processor is waiting for something
-WAITS = "_is_known_to_wait"
+IDLENESS = "_idleness"  # where an environment keeps its own
 
 
 class EpisodeRun:
@@ -186,7 +185,8 @@ class EpisodeRun:
     async def _call(self, method: str, function: Callable[..., Any], *args: Any) -> Any:
         """A stateless environment is called in place, which costs least, until it is seen to wait for something."""
         seconds = self.limits.time_limit
-        if not self.is_stateless or getattr(self.part, WAITS, False) or (seconds and not has_alarm()):
+        idleness = vars(self.part).setdefault(IDLENESS, Idleness())
+        if not self.is_stateless or idleness.is_waiting or (seconds and not has_alarm()):
             return await self._outcome(method, self._lane.start(function, *args))
         start = time.monotonic() - time.thread_time()
         try:
@@ -194,8 +194,8 @@ class EpisodeRun:
         except (Exception, SystemExit) as error:
             raise self._error(method, error) from error
         finally:
-            if time.monotonic() - time.thread_time() - start > IDLE_SECONDS and self.limits.concurrency != 1:
-                vars(self.part)[WAITS] = True
+            if self.limits.concurrency != 1:
+                idleness.add(time.monotonic() - time.thread_time() - start)
         return result
 
     async def _outcome(self, method: str, future: Future[Any]) -> Any:

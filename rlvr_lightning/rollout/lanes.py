@@ -57,6 +57,29 @@ def _ring(number: int, frame: FrameType | None) -> None:
     raise _TimeIsUp
 
 
+class Idleness:
+    """The time that about the last thousand calls spent off the processor.
+
+    One long pause says little: on a busy machine any call may lose its turn.
+    """
+
+    MEMORY = 0.999
+    SECONDS = 0.04  # in all
+    SECONDS_A_CALL = 0.002
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.calls = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.seconds = self.MEMORY * self.seconds + seconds
+        self.calls = self.MEMORY * self.calls + 1
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.seconds > max(self.SECONDS, self.SECONDS_A_CALL * self.calls)
+
+
 class Lane:
     """Runs plain functions in one thread, since things like sqlite insist on that, and async ones on the shared loop.
 

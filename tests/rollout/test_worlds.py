@@ -17,6 +17,7 @@ from rlvr_lightning import UserError
 from rlvr_lightning.environments import Environment, Episode, Feedback, Score, World
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
+from rlvr_lightning.rollout.lanes import Idleness
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.model_player import ModelPlayer
 
@@ -108,6 +109,16 @@ def test_a_stateless_environment_that_waits_moves_to_threads():
             barrier.wait() if task["id"] else time.sleep(0.1)
 
     assert len(play(Slow(2), 8)) == 8
+
+
+def test_one_pause_among_many_quick_calls_is_not_taken_for_waiting():
+    idleness = Idleness()
+    for seconds in [0.0] * 5000 + [0.5]:
+        idleness.add(seconds)
+    assert not idleness.is_waiting
+    for _ in range(10):
+        idleness.add(0.3)
+    assert idleness.is_waiting
 
 
 def test_no_episode_waits_for_anothers_world():
