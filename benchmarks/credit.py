@@ -29,6 +29,7 @@ from rlvr_lightning.rollout.evaluation import evaluate
 
 EPISODES = 128  # in a step
 TUNING_SEED = 9
+TEACHER_SEED = 8
 EVALUATIONS = 20
 DEV_PUZZLES = 1000  # the even ones choose the settings, and the odd ones are reported
 TOKENS = {"game": 1_000_000, "history": 400_000, "countdown": 600_000}  # sampled in one run
@@ -70,7 +71,7 @@ CANDIDATES: dict[str, dict[str, list[dict[str, Any]]]] = {
 
 
 def stages_of(name: str) -> dict[str, Any]:
-    """What makes a starting model, or Countdown's teacher: a larger model that has seen the solver's answers."""
+    """What makes a starting model."""
     stages = first_stages("tictactoe" if name in ("game", "history") else "countdown")
     stages = json.loads(json.dumps(stages))  # so that no part is shared
     sft = stages["sft"]
@@ -78,14 +79,8 @@ def stages_of(name: str) -> dict[str, Any]:
         stages["base"]["size"]["context"] = 256
         for part in stages["base"]["data"], stages["games"]["data"], sft["data"]["init_args"]["environment"]:
             part["init_args"]["history"] = True
-    if name in ("countdown", "teacher"):
+    if name == "countdown":
         stages["games"]["data"]["init_args"]["dev_size"] = sft["data"]["init_args"]["dev_size"] = DEV_PUZZLES
-    if name == "teacher":
-        stages["base"]["size"]["layers"] = 3
-        stages["games"] |= {"player": "solver", "count": 20_000}
-        sft["model"]["init_args"] |= {"decay_steps": 1480, "micro_batch_tokens": 8192}
-        sft["data"]["init_args"]["tasks_per_step"] = 64
-        sft["trainer"] |= {"max_steps": 1500, "val_check_interval": 1500}
     return stages
 
 
@@ -133,7 +128,7 @@ def trial(task: str, method: str, own: dict[str, Any], seed: int, tokens: int, w
     digest = hashlib.sha256(json.dumps([settings, tokens], sort_keys=True).encode()).hexdigest()[:8]
     path = work / f"{task}-{method}-{digest}-{seed}.json"
     if not path.exists():
-        teacher = {"teacher_name_or_path": model_of("teacher", seed, work)} if method == "Distill" else {}
+        teacher = {"teacher_name_or_path": teacher_of(work)[0]} if method == "Distill" else {}
         module = getattr(modules, method)(model_of(task, seed, work), **settings, **teacher)
         common = {"tasks_per_step": EPISODES // module.group_size, "seed": seed}
         if task == "countdown":
@@ -148,6 +143,9 @@ def trial(task: str, method: str, own: dict[str, Any], seed: int, tokens: int, w
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
         start = time.monotonic()
         Trainer(accelerator="cpu", max_steps=10**9, callbacks=[*callbacks, budget], **quiet).fit(module, data)
+        if seed == TEACHER_SEED:
+            module.policy.model.save_pretrained(work / "teacher")
+            module.chat.tokenizer.save_pretrained(work / "teacher")
         write_json(path, {"settings": settings, "seconds": time.monotonic() - start, "curve": budget.curve})
     return json.loads(path.read_text())["curve"]
 
@@ -162,15 +160,16 @@ def tuned(task: str, method: str, work: Path) -> dict[str, Any]:
     return CANDIDATES[task][method][scores.index(max(scores))]
 
 
-def teachers_accuracy(work: Path) -> float:
-    rows = next((model_of("teacher", 0, work).parent / "stages").glob("sft-*/run/predictions.jsonl")).read_text()
-    return fmean(json.loads(row)["metrics"]["accuracy"] for row in rows.splitlines()[1::2])
+def teacher_of(work: Path) -> tuple[Path, float]:
+    """The same starting model after a run of RAFT with a seed of its own, and its accuracy."""
+    curve = trial("countdown", "RAFT", tuned("countdown", "RAFT", work), TEACHER_SEED, TOKENS["countdown"], work)
+    return work / "teacher", curve[-1]["accuracy"]
 
 
 def describe(task: str, curves: list[list[dict[str, float]]], work: Path) -> str:
     """Before and after, for each seed, and the episodes that it took to reach the task's mark."""
     if task == "countdown":
-        names, mark = ["accuracy", "accuracy/beyond_sum"], 0.9 * teachers_accuracy(work)
+        names, mark = ["accuracy", "accuracy/beyond_sum"], 0.9 * teacher_of(work)[1]
         reached = [[row for row in curve if row["accuracy"] >= mark] for curve in curves]
     else:
         names, mark = ["exact/random/win", "exact/score", "exact/losing_lines"], 0
