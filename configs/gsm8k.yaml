@@ -1,5 +1,5 @@
-# GRPO on GSM8K with a 0.5B model, for one GPU. It needs the `data` extra. It has been run only shortened: see
-# docs/results.md. The dev set is split off the training problems, so GSM8K's test problems choose nothing.
+# GRPO on GSM8K with a 0.5B model, for one GPU. It needs the `data` extra. It has been run only shortened, on a
+# smaller model. The dev set is split off the training problems, so GSM8K's test problems choose nothing.
 model:
   class_path: rlvr_lightning.modules.GRPO
   init_args:

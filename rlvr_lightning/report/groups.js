@@ -23,7 +23,7 @@ function groupView(group) {
     return episodeCard(episode, tone, `advantage ${advantage > 0 ? "+" : ""}${advantage}`);
   });
   const title = element("h3", "", `Step ${group.step} · ${group.id}`);
-  const tree = drawTree(group.episodes);
+  const tree = group.episodes.length > 1 ? drawTree(group.episodes) : "";
   const note = element("p", "", `${cards.length} of its ${group.episodes.length} episodes fit the filter.`);
   const parts = cards.length < group.episodes.length ? [note, ...cards, tree] : [tree, ...cards];
   return [title, ...group.prompt.map(message), ...parts];

@@ -29,7 +29,7 @@ function stretchOf(pieces) {
   const parts = [];
   for (const { number, role, piece } of pieces) {
     if (parts.at(-1)?.number !== number) parts.push({ number, role, text: "" });
-    parts.at(-1).text += piece;
+    parts.at(-1).text += piece.replaceAll("\n", " ↵ ");
   }
   return parts.map(({ role, text }) => {
     const isLong = text.length > 3 * SHOWN_ENDS;

@@ -188,6 +188,11 @@ def test_the_warm_started_recipes_run_and_share_their_first_stages(cli, model_fo
     assert "worked_steps" in json.loads(Path("out/metrics.json").read_text())
 
 
+@pytest.mark.parametrize(("name", "last"), [("countdown_search", "rl"), ("tictactoe_pocket_ppo", "ppo")])
+def test_the_recipes_from_scratch_are_sound(name, last):
+    assert list(read_stages(f"{name}.yaml", []))[-2:] == ["sft", last]
+
+
 def run_shortened(cli, base, quantization, *more):
     flags = "--count 2 --trainer.max_steps 1 --data.tasks_per_step 1 --data.dev_size 1 --data.exact false "
     flags += "--model.group_size 2 --model.max_new_tokens 2 --data.system_prompt Play. --trainer.logger false "
