@@ -1,5 +1,6 @@
 """The shipped configs, found by name from any folder."""
 
+from difflib import get_close_matches
 from pathlib import Path
 
 from rlvr_lightning.errors import UserError
@@ -18,4 +19,7 @@ def find_config(name: str) -> Path:
     for path in Path(name), FOLDER / name, FOLDER / f"{name}.yaml":
         if path.is_file():
             return path
-    raise UserError(f"There is no config {name}. Give a path, or one of: {', '.join(shipped())}.")
+    [nearest] = get_close_matches(name, shipped(), n=1, cutoff=0.75) or ["quickstart.yaml"]
+    raise UserError(
+        f"There is no config {name}. Give a path, or a shipped one such as {nearest}. rlvr-lightning --help lists them."
+    )

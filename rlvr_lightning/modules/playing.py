@@ -55,7 +55,9 @@ class Lookahead:
 
     def __init__(self, max_lag: int, limits: Limits) -> None:
         at_once = min(max_lag, limits.concurrency or max_lag)
-        self.limits = replace(limits, concurrency=limits.concurrency and limits.concurrency // at_once)
+        self._cancelled = threading.Event()
+        concurrency = limits.concurrency and limits.concurrency // at_once
+        self.limits = replace(limits, concurrency=concurrency, cancelled=self._cancelled)
         self.rounds: dict[int, Round] = {}  # by step
         self._max_lag = max_lag
         self._twins: dict[int, Policy] = {}
@@ -100,7 +102,8 @@ class Lookahead:
 
     def close(self) -> None:
         """Drop the rounds under way, and let them close their worlds."""
+        self._cancelled.set()  # an interrupt could fall between opening a world and noting it
+        wait([each.share for each in self.rounds.values()], loop.CLOSING_SECONDS)
         for each in self.rounds.values():
             each.lane.interrupt()
-        wait([each.share for each in self.rounds.values()], loop.CLOSING_SECONDS)
         self.rounds = {}

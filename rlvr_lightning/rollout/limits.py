@@ -1,5 +1,6 @@
 """How many episodes play at once, how long their code may take, and how many may fail."""
 
+import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ class Limits:
     concurrency: int | None = None
     time_limit: float | None = None
     max_failed_share: float = 0.0
+    cancelled: threading.Event | None = None  # another thread sets it to end a round early
 
     def __post_init__(self) -> None:
         seconds = self.time_limit

@@ -41,7 +41,7 @@ def unroll(
     concurrency = limits.concurrency or (len(runs) if all(run.is_stateless for run in runs) else OPEN_WORLDS)
     desk = player.desk(environment) if player else None
     try:
-        Scheduler([run.play(scored) for run in runs], desk, concurrency, limits.time_limit).run()
+        Scheduler([run.play(scored) for run in runs], desk, concurrency, limits).run()
     finally:
         closing = [future for run in runs if (future := run.close())]
         if desk:
@@ -61,7 +61,7 @@ def finish(environment: Environment, runs: Sequence[EpisodeRun]) -> None:
         limits = same[0].limits
         if type(part).score_all is Environment.score_all:
             judges = [EpisodeRun(part, run.episode, limits).score() for run in same]
-            Scheduler(judges, None, limits.concurrency or OPEN_WORLDS, limits.time_limit).run()
+            Scheduler(judges, None, limits.concurrency or OPEN_WORLDS, limits).run()
         else:
             _score_together(part, same, limits)
     for run in runs if isinstance(environment, Mix) else ():

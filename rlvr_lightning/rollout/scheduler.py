@@ -7,7 +7,7 @@ may be running a notebook's loop already. Users' async methods do run on asyncio
 import time
 from collections import deque
 from collections.abc import Coroutine, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from rlvr_lightning.environments import Episode, Turn
 from rlvr_lightning.errors import UserError
 from rlvr_lightning.rollout.lanes import overtime
+from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.players import Desk
 
 ADMIT_EVERY = 8  # advances of the player
@@ -52,10 +53,11 @@ class Scheduler:
     are at work are waited for there. Once that has cost `PATIENCE`, no episode waits for another's world any more.
     """
 
-    def __init__(self, routines: Sequence[Routine], desk: Desk | None, concurrency: int, seconds: float | None) -> None:
+    def __init__(self, routines: Sequence[Routine], desk: Desk | None, concurrency: int, limits: Limits) -> None:
         self.routines = routines
         self.desk = desk
-        self.seconds = seconds
+        self.seconds = limits.time_limit
+        self._cancelled = limits.cancelled
         self._room = concurrency
         self._unstarted = deque(range(len(routines)))
         self._calls: dict[Future[Any], tuple[int, float]] = {}  # each with its routine and its start, oldest first
@@ -103,6 +105,8 @@ class Scheduler:
 
     def _take_outcomes(self, wait: float) -> None:
         """Go on with the routines whose calls have ended or are over time, and start new ones where there is room."""
+        if self._cancelled and self._cancelled.is_set():
+            raise CancelledError
         while self._calls:
             try:
                 future = self._finished_calls.get(timeout=wait)

@@ -119,6 +119,7 @@ def test_validate_scores_the_untrained_model_of_a_config(cli, recipe):
         ("--model.grup_size 4", "grup_size"),
         ("--config typo.yaml", "max_stepz"),
         ("--config nowhere.yaml", "quickstart.yaml"),
+        ("--config calculater.yaml", "calculator.yaml"),
         ("--model.group_size many", "group_size"),
         ("--model.group_size 1", "--model.group_size"),
         ("--model.temperature 0", "--model.temperature"),
