@@ -1,5 +1,6 @@
 # A tiny model, made from scratch, learns to write a search: SFT on an imperfect searcher's traces, and then RL.
 # Run it with: rlvr-lightning pipeline --config countdown_search.yaml --output runs/search
+# The RL stage does not yet improve on SFT: see docs/results.md.
 stages:
   base:
     command: init-model
