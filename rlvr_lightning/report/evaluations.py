@@ -22,8 +22,10 @@ def dev_episodes(runs: Sequence[Run], budget: int) -> dict[str, Any]:
     tasks: dict[tuple[str, str], dict[str, Any]] = {}
     for place, (_, scores) in enumerate(chosen):
         for row in read_lines(scores.folder / "predictions.jsonl", EPISODE):
-            task = tasks.setdefault(task_of(row), {"id": row["id"], "prompt": texts_of(opening(row)), "episodes": {}})
-            task["episodes"][place] = episode_of(row)
+            key = task_of(row)
+            if key not in tasks:
+                tasks[key] = {"id": row["id"], "prompt": texts_of(opening(row)), "episodes": {}}
+            tasks[key]["episodes"][place] = episode_of(row)
     kept = _within(list(tasks.values()), budget)
     best = max((place for place, (run, scores) in enumerate(chosen) if scores == run.best), default=len(chosen) - 1)
     paired = [min(task["episodes"]) for task in kept if best in task["episodes"]]

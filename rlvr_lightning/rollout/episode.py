@@ -35,6 +35,7 @@ class EpisodeRun:
         self.world: World | None = None
         self.is_over = False  # the world has ended it, or it has had all its turns
         self.is_scored_by_environment = False
+        self._idleness: Idleness = vars(self.part).setdefault(IDLENESS, Idleness())
         self._lane = Lane()
         self._opening: Future[Any] | None = None
         self._closing: Future[Any] | None = None
@@ -185,8 +186,7 @@ class EpisodeRun:
     async def _call(self, method: str, function: Callable[..., Any], *args: Any) -> Any:
         """A stateless environment is called in place, which costs least, until it is seen to wait for something."""
         seconds = self.limits.time_limit
-        idleness = vars(self.part).setdefault(IDLENESS, Idleness())
-        if not self.is_stateless or idleness.is_waiting or (seconds and not has_alarm()):
+        if not self.is_stateless or self._idleness.is_waiting or (seconds and not has_alarm()):
             return await self._outcome(method, self._lane.start(function, *args))
         start = time.monotonic() - time.thread_time()
         try:
@@ -195,7 +195,7 @@ class EpisodeRun:
             raise self._error(method, error) from error
         finally:
             if self.limits.concurrency != 1:
-                idleness.add(time.monotonic() - time.thread_time() - start)
+                self._idleness.add(time.monotonic() - time.thread_time() - start)
         return result
 
     async def _outcome(self, method: str, future: Future[Any]) -> Any:
