@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlvr_lightning.engine.tree.attention import Rule, mask_of, merge, partial_attention
+from rlvr_lightning.engine.tree.lookups import Lookups, can_look_up
 from rlvr_lightning.engine.tree.nodes import Tree
 from rlvr_lightning.engine.tree.walk import Recurrence
 
@@ -78,6 +79,7 @@ class Rows:
         self.tokens, self.depths, long, self.slots, self.states_from, self.states_to = tables.rows.unbind()
         self.long = long.bool()
         self.masks = {window: (_mask(tables.shared_ages, window), _mask(tables.own_ages, window)) for window in windows}
+        self._lookups: dict[tuple[int, int], Lookups] = {}  # by heads and key heads
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         keys = layer.stores["k"]
@@ -85,18 +87,25 @@ class Rows:
         keys.index_copy_(0, self.slots, k)  # first, since a drafted row follows another row of the same position
         values.index_copy_(0, self.slots, v)
         shared_mask, own_mask = self.masks[rule.window]
-        count, heads, _ = q.shape
 
         k, v = (store.index_select(0, self.tables.shared).transpose(0, 1)[None] for store in (keys, values))
         output, total = partial_attention(q.transpose(0, 1)[None], k, v, shared_mask, rule)
         on_shared = output[0].transpose(0, 1), total[0].T
+        return merge([on_shared, self._on_own(q, keys, values, own_mask, rule)], rule.sinks)
+
+    def _on_own(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+        count, heads, _ = q.shape
+        slots, key_heads, _ = keys.shape
+        if can_look_up(q, keys, values, rule):
+            if (heads, key_heads) not in self._lookups:
+                self._lookups[heads, key_heads] = Lookups(self.tables.own, heads, key_heads, slots * key_heads)
+            return self._lookups[heads, key_heads].attend(q, keys, values, mask, rule.scale)
 
         # Each row is a batch of its own, in which the heads that share a key are that key's queries.
         own = self.tables.own.flatten()
         k, v = (store.index_select(0, own).unflatten(0, (count, -1)).transpose(1, 2) for store in (keys, values))
-        output, total = partial_attention(q.unflatten(1, (k.shape[1], -1)), k, v, own_mask[:, None, None], rule)
-        on_own = output.reshape(count, heads, -1), total.reshape(count, heads)
-        return merge([on_shared, on_own], rule.sinks)
+        output, total = partial_attention(q.unflatten(1, (key_heads, -1)), k, v, mask[:, None, None], rule)
+        return output.reshape(count, heads, -1), total.reshape(count, heads)
 
     def recall(self, layer: Any, x: Tensor, taps: int) -> Tensor:
         store = layer.stores["recent"]
