@@ -1,7 +1,6 @@
 """What every algorithm shares: micro-batches, the optimizer and its schedule, and logging a step."""
 
 import math
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -295,8 +294,8 @@ class Learner(FirstReleaseNames, ModelModule):
             "Runs are counted in steps, not epochs. Set --trainer.max_steps.",
         )
         require(
-            not (self._is_sharded and re.search("^bitsandbytes|Muon$", self.optimizer_name)),
-            "Muon and 8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
+            not (self._is_sharded and self.optimizer_name.startswith("bitsandbytes")),
+            "8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
         )
         # A bad name or argument fails now, before the model loads.
         build_optimizer(self.optimizer_name, self._optimizer_settings, [torch.zeros(2, 2, requires_grad=True)])

@@ -114,6 +114,16 @@ def test_two_ranks_sample_ahead_as_one_process_does(tmp_path, flags):
     assert (tmp_path / "ddp/episodes.jsonl").read_text() == (tmp_path / "one/episodes.jsonl").read_text()
 
 
+def test_sharded_muon_takes_the_steps_of_one_process(tmp_path, flags):
+    fit = ["fit", *flags("cispo_lora"), "--model.optimizer", "torch.optim.Muon", "--trainer.max_steps", 2, "--output"]
+    for strategy in "one", "fsdp":
+        run_all(strategy, [[*fit, tmp_path / strategy, *devices(strategy)]])
+    one, two = (read_checkpoint(tmp_path / run / "last.ckpt")["state_dict"] for run in ("one", "fsdp"))
+    learnt = [{name: weight for name, weight in run.items() if "lora_B" in name} for run in (two, one)]  # from 0
+    assert all(weight.any() for weight in learnt[1].values())
+    assert relative_gap(*learnt) < 0.1  # Muon works in bf16
+
+
 def test_the_scenarios_are_uneven(trained):
     assert len({len(row["messages"]) for row in lines(trained / "one/grpo_kl/episodes.jsonl")}) == 3
     taught = {
