@@ -1,6 +1,6 @@
 # A tiny model, made from scratch, learns to write a search: SFT on an imperfect searcher's traces, and then RL.
 # Run it with: rlvr-lightning pipeline --config countdown_search.yaml --output runs/search
-# The RL stage does not yet improve on SFT: see docs/results.md.
+# docs/results.md has its scores.
 stages:
   base:
     command: init-model
@@ -9,7 +9,6 @@ stages:
       init_args:
         environment: &countdown
           class_path: rlvr_lightning.environments.SearchCountdown
-          init_args: {system_prompt: "", reward: step}
         tasks_per_step: 16
         dev_size: 500
     size: {layers: 4, width: 128, heads: 4, context: 256}
@@ -17,8 +16,7 @@ stages:
   traces:
     command: collect
     data: *puzzles
-    count: 150000
-    filters: [accuracy==1]  # dead ends stay in them, but a student never learns to give up
+    count: 70400
 
   sft:
     command: fit
@@ -26,25 +24,25 @@ stages:
       class_path: rlvr_lightning.modules.SFT
       init_args:
         model_name_or_path: stage:base
-        max_new_tokens: 128
+        max_new_tokens: 176
         optimizer: torch.optim.Muon
         optimizer_args: {momentum: 0.9}
         learning_rate: 4e-3
         warmup_steps: 30
         schedule: linear
-        decay_steps: 2470
+        decay_steps: 2170
         final_rate_share: 0.02
     data:
       class_path: rlvr_lightning.datamodules.ConversationDataModule
       init_args:
         train_file: stage:traces
         environment: *countdown
-        tasks_per_step: 40
+        tasks_per_step: 32
         dev_size: 500
     trainer:
-      max_steps: 2500
-      val_check_interval: 500
-      precision: 32-true
+      max_steps: 2200
+      val_check_interval: 1100
+      precision: 32-true  # at this size it is faster than bf16
 
   rl:
     command: fit
@@ -52,14 +50,15 @@ stages:
       class_path: rlvr_lightning.modules.CISPO
       init_args:
         model_name_or_path: stage:sft
-        max_new_tokens: 128
+        max_new_tokens: 176
         group_size: 8
         optimizer: torch.optim.Muon
         optimizer_args: {momentum: 0.9}
-        learning_rate: 3e-4
-        warmup_steps: 10
+        beta: 0.05  # the reward does not check the arithmetic of a dead end, which would otherwise decay
+        learning_rate: 2e-4
+        warmup_steps: 5
         schedule: linear
-        decay_steps: 390
+        decay_steps: 75
         final_rate_share: 0.05
         micro_batch_tokens: 4096
     data:
@@ -69,6 +68,6 @@ stages:
         tasks_per_step: 32
         dev_size: 500
     trainer:
-      max_steps: 400
-      val_check_interval: 50
+      max_steps: 80
+      val_check_interval: 20
       precision: 32-true

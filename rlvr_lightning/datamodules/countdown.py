@@ -16,6 +16,8 @@ class CountdownDataModule(EnvironmentDataModule):
         system_prompt: The instructions. An empty one sends no system message.
         tier_shares: The weights of easy, medium and hard puzzles among generated ones.
         teacher_thinks: The solver writes out its steps. If false, it and the random player give the answer alone.
+        examples: Expressions such as `14+6-3`. The prompt shows each as an earlier puzzle of the chat, with its answer.
+        largest_first: Show a puzzle's numbers in falling order, so that a small model has fewer patterns to learn.
     """
 
     def __init__(
@@ -24,6 +26,8 @@ class CountdownDataModule(EnvironmentDataModule):
         system_prompt: str = SYSTEM_PROMPT,
         tier_shares: Sequence[float] = TIER_SHARES,
         teacher_thinks: bool = True,
+        examples: Sequence[str] = (),
+        largest_first: bool = False,
         *,  # those of EnvironmentDataModule
         tasks_per_step: int = 8,
         train_file: str | None = None,
@@ -36,6 +40,6 @@ class CountdownDataModule(EnvironmentDataModule):
         time_limit: float | None = 600.0,
         max_failed_share: float = 0.2,
     ) -> None:
-        rules = Countdown(reward, system_prompt, tier_shares, teacher_thinks)
+        rules = Countdown(reward, system_prompt, tier_shares, teacher_thinks, examples, largest_first)
         super().__init__(rules, **inherited(EnvironmentDataModule, locals()))
         self.save_hyperparameters(logger=False)

@@ -210,6 +210,23 @@ def test_prompt():
     assert Countdown(system_prompt="").start({"numbers": [3, 7, 8], "target": 80}) == [user]
 
 
+def test_examples_are_earlier_turns_and_numbers_can_be_sorted():
+    task = {"numbers": [3, 12, 8], "target": 44}
+    for largest_first, example, puzzle in (False, "2, 9, 14", "3, 12, 8"), (True, "14, 9, 2", "12, 8, 3"):
+        assert Countdown(system_prompt="", examples=["2*9+14"], largest_first=largest_first).start(task) == [
+            {"role": "user", "content": f"Numbers: {example}\nTarget: 32"},
+            {"role": "assistant", "content": "<answer>2*9+14</answer>"},
+            {"role": "user", "content": f"Numbers: {puzzle}\nTarget: 44"},
+        ]
+    assert task["numbers"] == [3, 12, 8]
+
+
+@pytest.mark.parametrize("example", ["a+b", "7/2", "3+4=7", ""])
+def test_an_example_must_have_a_whole_value(example):
+    with pytest.raises(UserError, match="such as 14"):
+        Countdown(examples=[example])
+
+
 @pytest.mark.parametrize("numbers", [[3, 7, 8], ["3", 7.0, "8.0"], "3, 7, 8", "[3, 7, 8]", "3 7 8"])
 def test_rows_as_people_write_them(numbers):
     task = Countdown().parse_task({"numbers": numbers, "target": "80.0", "difficulty": ""})

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from rlvr_lightning.environments.base import Environment, Episode, Message, Score, Task
 from rlvr_lightning.environments.countdown.expressions import OPERATORS, Expression, evaluate, search
 from rlvr_lightning.environments.tags import last_block
-from rlvr_lightning.errors import require
+from rlvr_lightning.errors import UserError, require
 
 # The example has letters: a small model copies one with numbers, earns 0.05 for it, and can get stuck there.
 SYSTEM_PROMPT = """\
@@ -49,6 +49,8 @@ class Countdown(Environment):
         system_prompt: The instructions. An empty one sends no system message.
         tier_shares: The weights of easy, medium and hard puzzles among generated ones.
         teacher_thinks: The solver writes out its steps. If false, it and the random player give the answer alone.
+        examples: Expressions such as `14+6-3`. The prompt shows each as an earlier puzzle of the chat, with its answer.
+        largest_first: Show a puzzle's numbers in falling order, so that a small model has fewer patterns to learn.
     """
 
     def __init__(
@@ -57,6 +59,8 @@ class Countdown(Environment):
         system_prompt: str = SYSTEM_PROMPT,
         tier_shares: Sequence[float] = TIER_SHARES,
         teacher_thinks: bool = True,
+        examples: Sequence[str] = (),
+        largest_first: bool = False,
     ) -> None:
         require(reward in ("step", "dense"), f"--data.reward must be step or dense, not {reward!r}.")
         require(
@@ -67,6 +71,8 @@ class Countdown(Environment):
         self.system_prompt = system_prompt
         self.tier_shares = tuple(tier_shares)
         self.teacher_thinks = teacher_thinks
+        self.examples = {expression: _puzzle_solved_by(expression) for expression in examples}
+        self.largest_first = largest_first
 
     def make_task(self, rng: random.Random) -> Task:
         return self.make_tasks(rng, 1, "train")[0]
@@ -98,9 +104,14 @@ class Countdown(Environment):
         return tuple(sorted(task["numbers"])), task["target"]
 
     def start(self, task: Task) -> list[Message]:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        puzzle = f"Numbers: {', '.join(map(str, task['numbers']))}\nTarget: {task['target']}"
-        return [*system, {"role": "user", "content": puzzle}]
+        messages = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        for expression, example in self.examples.items():
+            messages += [self._question(example), {"role": "assistant", "content": f"<answer>{expression}</answer>"}]
+        return [*messages, self._question(task)]
+
+    def _question(self, task: Task) -> Message:
+        numbers = sorted(task["numbers"], reverse=True) if self.largest_first else task["numbers"]
+        return {"role": "user", "content": f"Numbers: {', '.join(map(str, numbers))}\nTarget: {task['target']}"}
 
     def score(self, task: Task, replies: list[str]) -> Score:
         reply = replies[-1] if replies else ""
@@ -153,6 +164,13 @@ def _puzzle(rng: random.Random, name: str) -> Task:
         value = _fold(rng, numbers).value
         if isinstance(value, int) and value in tier.targets and value not in numbers:
             return {"difficulty": name, "numbers": numbers, "target": value}
+
+
+def _puzzle_solved_by(expression: str) -> Task:
+    parsed = evaluate(expression)
+    if parsed is None or not isinstance(parsed[0], int):
+        raise UserError(f"--data.examples takes whole-valued expressions such as 14+6-3, not {expression[:40]!r}.")
+    return {"numbers": list(map(int, re.findall("[0-9]+", expression))), "target": parsed[0]}
 
 
 def _fold(rng: random.Random, numbers: list[int]) -> Expression:

@@ -1,16 +1,16 @@
 """Countdown with a teacher that writes down a search, dead ends included (Stream of Search, arXiv:2404.03683)."""
 
-import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from rlvr_lightning.environments.base import Task
-from rlvr_lightning.environments.countdown.environment import Countdown
+from rlvr_lightning.environments.base import Score, Task
+from rlvr_lightning.environments.countdown.environment import TIER_SHARES, Countdown
+from rlvr_lightning.environments.tags import last_block
 from rlvr_lightning.errors import require
 
 UNDONE = {"-": "+", "+": "-", "/": "*"}
-WIDTH = 2  # moves that it tries from any value but the target
+WIDTH = 3  # moves that it tries from any value but the target
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Search:
     """Works back from the target, depth first. `80/8=10: 7+3=10` takes the 8 out, and makes 10 of the rest."""
 
     rng: random.Random
-    noise: float
+    divides_first: float
     max_lines: int
     lines: list[str] = field(default_factory=list)
 
@@ -42,14 +42,12 @@ class Search:
         return None
 
     def _moves(self, value: int, numbers: list[int]) -> list[tuple[str, int, int]]:
-        """Those that leave a small value come first, but for the noise."""
-        moves = []
-        for number in dict.fromkeys(numbers):
-            moves += [("+", number, value + number), ("-", number, value - number)]
-            if number and value % number == 0:
-                moves.append(("/", number, value // number))
-        positive = [move for move in moves if move[2] > 0]
-        return sorted(positive, key=lambda move: math.log(move[2]) + self.rng.gauss(0, self.noise))
+        """A division that comes out whole is the best lead, but this searcher often leaves it until last."""
+        distinct = dict.fromkeys(numbers)
+        divisions = [("/", number, value // number) for number in distinct if number and value % number == 0]
+        others = [("-", number, value - number) for number in distinct if number < value]
+        others += [("+", number, value + number) for number in distinct]
+        return divisions + others if self.rng.random() < self.divides_first else others + divisions
 
 
 def nearest(value: int, larger: int, smaller: int) -> tuple[str, int]:
@@ -64,24 +62,40 @@ def nearest(value: int, larger: int, smaller: int) -> tuple[str, int]:
 class SearchCountdown(Countdown):
     """Countdown whose solver is an imperfect searcher, so that RL has something to add to what SFT learns from it.
 
-    The rules and the reward are Countdown's: the search itself earns nothing.
+    The rules are Countdown's, but a wrong answer earns nothing: partial credit would pay for a false end to a search.
 
     Args:
         teacher_lines: The most steps that the solver writes before it gives up.
-        teacher_noise: How much its order of moves is left to chance. At 0, the smallest value always comes first.
+        teacher_divides_first: How often it tries divisions before the other moves, and not after them.
+        line_discount: A right answer earns this to the power of its search's lines, so shorter searches earn more.
     """
 
-    def __init__(self, teacher_lines: int = 8, teacher_noise: float = 0.7, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        teacher_lines: int = 10,
+        teacher_divides_first: float = 0.3,
+        line_discount: float = 0.95,
+        system_prompt: str = "",
+        tier_shares: Sequence[float] = TIER_SHARES,
+    ) -> None:
+        super().__init__(system_prompt=system_prompt, tier_shares=tier_shares)
+        require(0 < line_discount <= 1, "line_discount must be above 0 and at most 1.")
         require(teacher_lines >= 1, "teacher_lines must be at least 1.")
-        require(0 <= teacher_noise < math.inf, "teacher_noise must be a number, 0 or more.")
+        require(0 <= teacher_divides_first <= 1, "teacher_divides_first must be a share from 0 to 1.")
+        self.line_discount = line_discount
         self.teacher_lines = teacher_lines
-        self.teacher_noise = teacher_noise
+        self.teacher_divides_first = teacher_divides_first
+
+    def score(self, task: Task, replies: list[str]) -> Score:
+        metrics = super().score(task, replies).metrics
+        shares = {name: value for name, value in metrics.items() if not name.startswith("reward/")}
+        lines = len((last_block(replies[-1] if replies else "", "think") or "").splitlines())
+        return Score(shares["accuracy"] * self.line_discount**lines, shares)
 
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
         numbers = sorted(task["numbers"], reverse=True)
         if len(numbers) == 2:
             return self._reply("", nearest(task["target"], *numbers)[0])
-        search = Search(rng, self.teacher_noise, self.teacher_lines)
+        search = Search(rng, self.teacher_divides_first, self.teacher_lines)
         found = search.reach(task["target"], numbers, width=None)
         return self._reply("\n".join(search.lines), found or "")
