@@ -42,12 +42,8 @@ def test_a_shorter_search_earns_more_and_a_wrong_answer_nothing():
         return SearchCountdown(line_discount=0.5).score({"numbers": [2, 9, 10], "target": 28}, [reply]).reward
 
     assert [reward(lines, "9*2+10") for lines in (0, 1, 3)] == [1, 0.5, 0.125]
-    assert (
-        reward(1, "9+2+10")
-        == reward(1, "")
-        == SearchCountdown().score({"numbers": [1, 2], "target": 3}, []).reward
-        == 0
-    )
+    assert reward(1, "9+2+10") == reward(1, "") == 0
+    assert SearchCountdown().score({"numbers": [1, 2], "target": 3}, []).reward == 0
 
 
 @pytest.mark.parametrize("task", [{"numbers": [6, 3], "target": 2}, {"numbers": [0, 0, 5], "target": 5}])

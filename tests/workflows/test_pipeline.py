@@ -188,9 +188,15 @@ def test_the_warm_started_recipes_run_and_share_their_first_stages(cli, model_fo
     assert "worked_steps" in json.loads(Path("out/metrics.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "last"), [("countdown_search", "rl"), ("tictactoe_pocket_ppo", "ppo")])
-def test_the_recipes_from_scratch_are_sound(name, last):
-    assert list(read_stages(f"{name}.yaml", []))[-2:] == ["sft", last]
+def test_the_recipe_with_ppo_is_sound():
+    assert list(read_stages("tictactoe_pocket_ppo.yaml", []))[-2:] == ["sft", "ppo"]
+
+
+def test_the_recipe_that_searches_runs_from_scratch(cli):
+    flags = "--count 4 --trainer.max_steps 1 --data.tasks_per_step 2 --data.dev_size 2 --model.max_new_tokens 3"
+    result = cli("pipeline", "--config", "countdown_search.yaml", *flags.split(), "--output", "out")
+    assert ran(result) == ["base", "traces", "sft", "rl"]
+    assert output_of("traces").read_text().count("<think>") == 4
 
 
 def run_shortened(cli, base, quantization, *more):
