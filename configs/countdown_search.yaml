@@ -54,20 +54,20 @@ stages:
         group_size: 8
         optimizer: torch.optim.Muon
         optimizer_args: {momentum: 0.9}
-        beta: 0.05  # the reward does not check the arithmetic of a dead end, which would otherwise decay
-        learning_rate: 2e-4
+        scale_rewards: false  # or one line saved on an easy puzzle would count as much as a hard one solved
+        learning_rate: 6e-4
         warmup_steps: 5
         schedule: linear
-        decay_steps: 75
+        decay_steps: 95
         final_rate_share: 0.05
         micro_batch_tokens: 4096
     data:
       class_path: rlvr_lightning.datamodules.EnvironmentDataModule
       init_args:
         environment: *countdown
-        tasks_per_step: 32
+        tasks_per_step: 48
         dev_size: 500
     trainer:
-      max_steps: 80
+      max_steps: 100
       val_check_interval: 20
       precision: 32-true
