@@ -58,7 +58,7 @@ stages:
         learning_rate: 6e-4
         warmup_steps: 5
         schedule: linear
-        decay_steps: 95
+        decay_steps: 115
         final_rate_share: 0.05
         micro_batch_tokens: 4096
     data:
@@ -68,6 +68,6 @@ stages:
         tasks_per_step: 48
         dev_size: 500
     trainer:
-      max_steps: 100
+      max_steps: 120
       val_check_interval: 20
       precision: 32-true

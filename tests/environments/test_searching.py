@@ -46,13 +46,27 @@ def test_a_shorter_search_earns_more_and_a_wrong_answer_nothing():
     assert SearchCountdown().score({"numbers": [1, 2], "target": 3}, []).reward == 0
 
 
+@pytest.mark.parametrize(
+    ("step", "cost"),
+    [("28/2=14: 10+9=19", 0), ("28/9=3: 10-2=8", 0.25), ("28/2=14: 10+9=14", 0.25), ("28/0=0", 0.25), ("9" * 9000, 0)],
+    ids=["true", "not whole", "wishful", "by zero", "no step"],
+)
+def test_a_false_step_costs_whatever_the_answer(step, cost):
+    game = SearchCountdown(line_discount=1, false_step_cost=0.25)
+    for answer, earned in ("9*2+10", 1), ("", 0):
+        score = game.score({"numbers": [2, 9, 10], "target": 28}, [f"<think>{step}</think><answer>{answer}</answer>"])
+        assert (score.reward, score.metrics["false_steps"]) == (earned - cost, cost > 0)
+
+
 @pytest.mark.parametrize("task", [{"numbers": [6, 3], "target": 2}, {"numbers": [0, 0, 5], "target": 5}])
 def test_two_numbers_and_zeros(task):
     game = SearchCountdown()
     assert game.score(task, [game.solve(task, [], random.Random(0))]).metrics["format_rate"]
 
 
-@pytest.mark.parametrize("settings", [{"teacher_lines": 0}, {"teacher_divides_first": 2}, {"line_discount": 0}])
+@pytest.mark.parametrize(
+    "settings", [{"teacher_lines": 0}, {"teacher_divides_first": 2}, {"line_discount": 0}, {"false_step_cost": 2}]
+)
 def test_a_setting_out_of_range_is_refused(settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         SearchCountdown(**settings)

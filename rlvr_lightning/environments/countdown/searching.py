@@ -1,16 +1,19 @@
 """Countdown with a teacher that writes down a search, dead ends included (Stream of Search, arXiv:2404.03683)."""
 
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rlvr_lightning.environments.base import Score, Task
 from rlvr_lightning.environments.countdown.environment import TIER_SHARES, Countdown
+from rlvr_lightning.environments.countdown.expressions import evaluate
 from rlvr_lightning.environments.tags import last_block
 from rlvr_lightning.errors import require
 
 UNDONE = {"-": "+", "+": "-", "/": "*"}
 WIDTH = 3  # moves that it tries from any value but the target
+_STEP = re.compile(r"\b([0-9]{1,9}[-+*/][0-9]{1,9})=([0-9]{1,9})\b")
 
 
 @dataclass
@@ -59,6 +62,12 @@ def nearest(value: int, larger: int, smaller: int) -> tuple[str, int]:
     return f"{larger}{sign}{smaller}", results[sign]
 
 
+def has_false_step(search: str) -> bool:
+    """Whether it holds a step such as `24/7=3`."""
+    steps = ((evaluate(operation), int(claimed)) for operation, claimed in _STEP.findall(search))
+    return any(found is None or found[0] != claimed for found, claimed in steps)
+
+
 class SearchCountdown(Countdown):
     """Countdown whose solver is an imperfect searcher, so that RL has something to add to what SFT learns from it.
 
@@ -68,6 +77,7 @@ class SearchCountdown(Countdown):
         teacher_lines: The most steps that the solver writes before it gives up.
         teacher_divides_first: How often it tries divisions before the other moves, and not after them.
         line_discount: A right answer earns this to the power of its search's lines, so shorter searches earn more.
+        false_step_cost: Taken off for a search with false arithmetic, right answer or not.
     """
 
     def __init__(
@@ -75,22 +85,27 @@ class SearchCountdown(Countdown):
         teacher_lines: int = 10,
         teacher_divides_first: float = 0.3,
         line_discount: float = 0.95,
+        false_step_cost: float = 0.1,
         system_prompt: str = "",
         tier_shares: Sequence[float] = TIER_SHARES,
     ) -> None:
         super().__init__(system_prompt=system_prompt, tier_shares=tier_shares)
         require(0 < line_discount <= 1, "line_discount must be above 0 and at most 1.")
+        require(0 <= false_step_cost <= 1, "false_step_cost must be from 0 to 1.")
         require(teacher_lines >= 1, "teacher_lines must be at least 1.")
         require(0 <= teacher_divides_first <= 1, "teacher_divides_first must be a share from 0 to 1.")
         self.line_discount = line_discount
+        self.false_step_cost = false_step_cost
         self.teacher_lines = teacher_lines
         self.teacher_divides_first = teacher_divides_first
 
     def score(self, task: Task, replies: list[str]) -> Score:
         metrics = super().score(task, replies).metrics
         shares = {name: value for name, value in metrics.items() if not name.startswith("reward/")}
-        lines = len((last_block(replies[-1] if replies else "", "think") or "").splitlines())
-        return Score(shares["accuracy"] * self.line_discount**lines, shares)
+        search = last_block(replies[-1] if replies else "", "think") or ""
+        earned = shares["accuracy"] * self.line_discount ** len(search.splitlines())
+        slipped = has_false_step(search)
+        return Score(earned - self.false_step_cost * slipped, {**shares, "false_steps": slipped})
 
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
         numbers = sorted(task["numbers"], reverse=True)
