@@ -68,6 +68,6 @@ stages:
         tasks_per_step: 48
         dev_size: 500
     trainer:
-      max_steps: 120
+      max_steps: 60
       val_check_interval: 20
       precision: 32-true
