@@ -1,11 +1,12 @@
-# Countdown by GRPO alone, on a CPU. docs/results.md has its scores.
+# Countdown by GRPO alone, in under an hour on a CPU. docs/results.md has its scores.
+# The prompt and the optimizer are those of quickstart.yaml, which gives the reasons.
 model:
   class_path: rlvr_lightning.modules.GRPO
   init_args:
     model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
     group_size: 12
     max_new_tokens: 24
-    beta: 0.15
+    beta: 0.15  # at 0.04 it settles on adding all the numbers
     lora_rank: 32
     optimizer: torch.optim.Muon
     optimizer_args: {momentum: 0.8}
