@@ -79,6 +79,7 @@ def test_scores_in_bf16_under_biases_as_large_as_qwen2s(monkeypatch):
     model.model.embed_tokens.register_forward_hook(note_precision)
     assert not problem(model, narrow=True)
     monkeypatch.setattr(rows, "partial_attention", narrow_scores)
+    monkeypatch.setattr(rows, "can_look_up", lambda *_: False)  # so that all keys go through it
     assert not problem(model, narrow=False)
     assert "log-probabilities differ" in problem(model, narrow=True)
 

@@ -3,6 +3,7 @@
 import random
 import tempfile
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import SamplerSettings, TreeSampler
 from rlvr_lightning.engine.samplers.runners import GraphRunner, Runner
 from rlvr_lightning.engine.scoring import Span
+from rlvr_lightning.engine.tree import rows
 
 FAMILIES = ["qwen2", "gpt2", "lfm2", "sliding", "llama3", "qwen3", "qwen3_moe", "qwen3_5"]
 FAMILIES += ["gemma2", "gemma3", "granite", "gpt_oss", "phi"]
@@ -53,7 +55,7 @@ class TapeRunner(GraphRunner):
 
     def record(self, work):
         work()
-        with Tape() as tape:
+        with patch.object(rows, "can_look_up", return_value=False), Tape() as tape:  # a GPU copies its keys out
             output = work()
         return output, tape.replay
 

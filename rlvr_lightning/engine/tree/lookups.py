@@ -11,6 +11,8 @@ from torch.nn.functional import embedding_bag
 
 from rlvr_lightning.engine.tree.attention import Rule
 
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
+
 
 def can_look_up(q: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> bool:
     is_plain = rule.cap is None and q.dtype == keys.dtype == values.dtype == torch.float32
@@ -24,14 +26,13 @@ class Lookups:
         key_head = torch.arange(heads) // (heads // key_heads)
         self.lines = (slots[:, None] * key_heads + key_head[:, None]).flatten(0, 1)  # [rows × heads, own]
         queries, width = self.lines.shape
-        with warnings.catch_warnings(action="ignore"):  # torch calls this layout a beta
-            self.pairs = torch.sparse_csr_tensor(
-                torch.arange(queries + 1) * width,
-                self.lines.flatten(),
-                torch.zeros(queries * width),
-                (queries, lines),
-                check_invariants=False,  # a product for each pair needs them neither sorted nor distinct
-            )
+        self.pairs = torch.sparse_csr_tensor(
+            torch.arange(queries + 1) * width,
+            self.lines.flatten(),
+            torch.zeros(queries * width),
+            (queries, lines),
+            check_invariants=False,  # a product for each pair needs them neither sorted nor distinct
+        )
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """q [rows, heads, d], mask [rows, own] -> the output [rows, heads, d], and the scores' log-sum-exp."""
