@@ -14,9 +14,8 @@ from rlvr_lightning.engine.tree.attention import Rule
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
 
-def can_look_up(q: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> bool:
-    is_plain = rule.cap is None and q.dtype == keys.dtype == values.dtype == torch.float32
-    return q.is_cpu and is_plain and not torch.compiler.is_compiling()
+def can_look_up(q: Tensor, rule: Rule) -> bool:
+    return q.is_cpu and rule.cap is None and not torch.compiler.is_compiling()
 
 
 class Lookups:

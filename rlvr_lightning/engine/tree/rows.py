@@ -96,7 +96,7 @@ class Rows:
     def _on_own(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
         count, heads, _ = q.shape
         slots, key_heads, _ = keys.shape
-        if can_look_up(q, keys, values, rule):
+        if can_look_up(q, rule):
             if (heads, key_heads) not in self._lookups:
                 self._lookups[heads, key_heads] = Lookups(self.tables.own, heads, key_heads, slots * key_heads)
             return self._lookups[heads, key_heads].attend(q, keys, values, mask, rule.scale)
