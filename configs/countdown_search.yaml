@@ -16,7 +16,7 @@ stages:
   traces:
     command: collect
     data: *puzzles
-    count: 70400
+    count: 160000
 
   sft:
     command: fit
@@ -30,7 +30,7 @@ stages:
         learning_rate: 4e-3
         warmup_steps: 30
         schedule: linear
-        decay_steps: 2170
+        decay_steps: 4970
         final_rate_share: 0.02
     data:
       class_path: rlvr_lightning.datamodules.ConversationDataModule
@@ -40,8 +40,8 @@ stages:
         tasks_per_step: 32
         dev_size: 500
     trainer:
-      max_steps: 2200
-      val_check_interval: 1100
+      max_steps: 5000
+      val_check_interval: 2500
       precision: 32-true  # at this size it is faster than bf16
 
   rl:
@@ -58,16 +58,18 @@ stages:
         learning_rate: 6e-4
         warmup_steps: 5
         schedule: linear
-        decay_steps: 115
+        decay_steps: 145
         final_rate_share: 0.05
         micro_batch_tokens: 4096
     data:
       class_path: rlvr_lightning.datamodules.EnvironmentDataModule
       init_args:
-        environment: *countdown
+        environment:
+          class_path: rlvr_lightning.environments.SearchCountdown
+          init_args: {false_step_cost: 0.25}
         tasks_per_step: 48
         dev_size: 500
     trainer:
-      max_steps: 60
-      val_check_interval: 20
+      max_steps: 150
+      val_check_interval: 25
       precision: 32-true
