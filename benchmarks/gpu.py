@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))  # so that it runs where the package cannot be installed
 TOTAL_SECONDS, TEST_SECONDS, CASE_SECONDS = 460, 150, 100
-GPU_TESTS = ["test_engine.py", "test_sampler.py", "test_fast_paths.py", "test_models.py"]
+GPU_TESTS = [f"engine/test_{name}.py" for name in ("engine", "sampler", "fast_paths", "models")]
+GPU_TESTS.append("commands/test_on_gpu.py")
 QWEN, LFM2 = "Qwen2.5-0.5B", "LFM2-2.6B"
 
 
@@ -141,7 +142,7 @@ def main() -> int:
             if part == "tests":
                 workers = min(12, os.cpu_count() or 1)
                 command = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers]
-                command, limit = [*command, *(ROOT / "tests/engine" / name for name in GPU_TESTS)], TEST_SECONDS
+                command, limit = [*command, *(ROOT / "tests" / name for name in GPU_TESTS)], TEST_SECONDS
             else:
                 command = [__file__, "--one", part, folder, "--vllm", options.vllm, *["--rehearse"] * options.rehearse]
                 limit = 3 * CASE_SECONDS if part in SERVED else CASE_SECONDS
