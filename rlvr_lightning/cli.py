@@ -19,6 +19,7 @@ from rlvr_lightning.errors import (
     place_in_user_code,
     printable,
 )
+from rlvr_lightning.privacy.keys import masked
 
 HELP = ("-h", "--help")
 
@@ -46,8 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, SystemExit) as error:
         if (message := _explain(error)) is None or os.environ.get("RLVR_DEBUG"):
             raise
-        print(f"error: {printable(message)}", file=sys.stderr)
+        print(f"error: {printable(masked(message))}", file=sys.stderr)
         return 2
+    finally:
+        if runner := sys.modules.get("rlvr_lightning.environments.workers.runner"):
+            runner.close_all_workers()
 
 
 def _explain(error: BaseException) -> str | None:
@@ -80,7 +84,7 @@ class _Notices(logging.Handler):
         rank_zero = sys.modules.get("lightning.fabric.utilities.rank_zero")
         if rank_zero is None or rank_zero.rank_zero_only.rank == 0:  # every rank has the same to say
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+            print(prefix + printable(masked(record.getMessage())), file=sys.stderr, flush=True)
 
 
 def _quiet() -> None:

@@ -13,14 +13,25 @@ from types import ModuleType
 log = logging.getLogger("rlvr_lightning")
 OUT_OF_MEMORY = "Out of memory"
 _PACKAGE = f"{Path(__file__).parent}{os.sep}"
+_NOT_THE_USERS = (_PACKAGE, "<frozen", "<string>", *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 class UserError(ValueError):
     """Names a cause and its fix. Commands print it without a traceback and exit with code 2."""
 
+    ends_run = False  # even if it is raised within one episode
+
+
+class Unsupported(UserError):
+    """An environment has given what cannot be trained on. No reply is to blame for that."""
+
+    ends_run = True
+
 
 class RunStopped(UserError):
     """The run cannot go on, yet its weights are sound. It is raised on all ranks, and a checkpoint is saved."""
+
+    ends_run = True
 
 
 def require(condition: object, message: str) -> None:
@@ -57,9 +68,9 @@ def brief(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def _is_users(file: str) -> bool:
-    not_theirs = (_PACKAGE, "<frozen", "<string>", *map(sysconfig.get_path, ("stdlib", "purelib")))
-    return not file.startswith(not_theirs) and "-packages" not in file
+def is_users_file(file: str | None) -> bool:
+    """Neither ours nor a library's."""
+    return bool(file and not file.startswith(_NOT_THE_USERS) and "-packages" not in file)
 
 
 def place_in_user_code(error: BaseException | None) -> str | None:
@@ -69,7 +80,7 @@ def place_in_user_code(error: BaseException | None) -> str | None:
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{error.filename}:{error.lineno}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if _is_users(frame.filename):
+        if is_users_file(frame.filename):
             return f"{frame.filename}:{frame.lineno}"
     return place_in_user_code(error.__cause__ or error.__context__)
 
@@ -77,7 +88,7 @@ def place_in_user_code(error: BaseException | None) -> str | None:
 def is_raised_in_user_code(error: BaseException) -> bool:
     """Or in a library that it called. Not if it only passed through, as through a subclass's `super()` call."""
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    innermost = next((file for file in reversed(files) if file.startswith(_PACKAGE) or _is_users(file)), _PACKAGE)
+    innermost = next((file for file in reversed(files) if file.startswith(_PACKAGE) or is_users_file(file)), _PACKAGE)
     return isinstance(error, SyntaxError) or not innermost.startswith(_PACKAGE)
 
 

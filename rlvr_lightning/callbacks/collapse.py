@@ -37,7 +37,7 @@ class CollapseWarnings(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
     ) -> None:
-        if "groups" not in outputs:
+        if not outputs.get("groups"):
             return
         metrics = outputs["metrics"]
         groups = outputs["groups"]

@@ -1,6 +1,8 @@
 """Turns evaluation on, keeps its files, and chooses the best step."""
 
-import shutil
+import json
+from contextlib import suppress
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,20 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.saving import Checkpoints
+from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
-from rlvr_lightning.errors import require
+from rlvr_lightning.environments import Outcome
+from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import copy_file, write_json
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
 from rlvr_lightning.modules.model import ModelModule, ours
-from rlvr_lightning.rollout.evaluation import Evaluation
-from rlvr_lightning.runs.folder import EVALUATIONS, evaluation_folder, run_folder
+from rlvr_lightning.rollout.evaluation import FAILED, Evaluation
+from rlvr_lightning.rollout.outcomes import Tally
+from rlvr_lightning.runs.folder import DIGESTS, EVALUATIONS, evaluation_folder, run_folder
 
 DEFAULT_INTERVAL = 50
+ROW_FILES = ("predictions.jsonl", FAILED, "*losing_lines.jsonl")  # known even to a run that has not yet written any
 
 
 class GreedyEval(Callback):
@@ -56,10 +62,17 @@ class GreedyEval(Callback):
         require(
             samples or self.truncation == WHOLE, "--eval.top_k and --eval.top_p act on samples. Set --eval.samples."
         )
+        self.latest: dict[str, float] = {}
+        self._start_afresh()
+
+    def _start_afresh(self, rewards: str | None = None) -> None:
         self.history: dict[int, dict[str, float]] = {}  # metrics by step
         self.best_step: int | None = None
         self.objective = "reward"
-        self.latest: dict[str, float] = {}
+        self._rewards = rewards  # the digest of those that gave the history
+        self._best_tallies: dict[str, Tally] | None = None
+        self._floors: dict[str, float] = {}  # the lowest values of any evaluation so far
+        self._row_files = set(ROW_FILES)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         should_stop = None
@@ -84,17 +97,42 @@ class GreedyEval(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Bring the files back to the checkpoint: a killed run may have scored a step that it never saved."""
+        data = ours(pl_module).data
+        if self._rewards not in (None, data.reward_digest):  # the same callback, in a second fit
+            self._start_afresh()
+        self._rewards = data.reward_digest
+        folder = run_folder(trainer)
+        origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else folder
+        if self.best_step is not None and self._best_tallies is None:
+            self._best_tallies = from_all_ranks(self._recount(evaluation_folder(origin, self.best_step)))[0]
         if not trainer.is_global_zero:
             return
-        folder = run_folder(trainer)
+        write_json(folder / DIGESTS, data.digests)
         for step in _evaluated(folder):
             if step > max(self.history, default=-1):
-                shutil.rmtree(evaluation_folder(folder, step))
+                self._delete(evaluation_folder(folder, step), "metrics.json", ".*.partial")
         if self.best_step is not None:
-            origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else folder
             for path in evaluation_folder(origin, self.best_step).glob("*.jsonl"):
                 copy_file(path, folder / path.name)
             write_json(folder / "metrics.json", self.history[self.best_step])
+
+    def _recount(self, folder: Path) -> dict[str, Tally]:
+        """For a checkpoint of format 1, whose scores left out the tasks that had none."""
+        assert self.best_step is not None
+        failed = [None] * int(self.history[self.best_step].get("failed", 0))
+        with suppress(OSError, ValueError, KeyError):
+            rows = [json.loads(line) for line in (folder / "predictions.jsonl").read_bytes().splitlines()]
+            values = [{"reward": row["reward"], **row["metrics"]} for row in rows]
+            names = [name for name in ("reward", self.objective) if any(name in each for each in values)]
+            return {name: Tally.of([each.get(name) for each in values] + failed) for name in names}
+        return {}
+
+    def _delete(self, folder: Path, *more: str) -> None:
+        """The rows that an evaluation has written. Any other file is the user's."""
+        for path in [path for pattern in (*self._row_files, *more) for path in folder.glob(pattern)]:
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saver.listen()  # its own turn comes only after the first evaluation
@@ -146,14 +184,20 @@ class GreedyEval(Callback):
         self.history[step] = result.metrics
         self.objective = objective if objective in result.metrics else "reward"
         saved_best = self.best_step
-        if self.best_step is None or self._rank(step) > self._rank(self.best_step):
+        self._row_files |= result.files.keys()
+        for name, tally in result.tallies.items():
+            self._floors[name] = min(tally.floor, self._floors.get(name, 0.0))
+        if outages := result.metrics.get(Outcome.SERVICE_FAILED):
+            log.warning(f"A service failed on {outages:.0f} dev tasks, so step {step} cannot be chosen as the best.")
+        elif self._is_best(result, objective):
             self.best_step = step
+            self._best_tallies = result.tallies
         if isinstance(bar := trainer.progress_bar_callback, Progress):
             bar.on_evaluated(step, result.metrics, objective)
         if trainer.is_global_zero:
             folder = run_folder(trainer)
             result.write(evaluation_folder(folder, step))
-            if self.best_step == step:
+            if self.best_step in (step, None):
                 result.write(folder)
             self._prune(folder, saved_best)
         self._saver.request(best=self.best_step == step)
@@ -161,29 +205,54 @@ class GreedyEval(Callback):
     def _prune(self, folder: Path, saved_best: int | None) -> None:
         # A best that was just beaten stays until the next time, since the checkpoint on disk still names it.
         for step in set(_evaluated(folder)[1 : -self.keep]) - {saved_best}:
-            for path in evaluation_folder(folder, step).glob("*.jsonl"):
-                path.unlink()
+            self._delete(evaluation_folder(folder, step))
 
-    def _rank(self, step: int) -> tuple[float, float, int]:
-        metrics = self.history[step]
-        return round(metrics.get(self.objective, 0.0), 10), round(metrics["reward"], 10), step
+    def _is_best(self, result: Evaluation, objective: str) -> bool:
+        """By the objective, then the reward, then the fewest tasks without a score. Among equals, the later step.
+
+        On both sides such a task counts as the lowest value that the run has seen, so that failing gains nothing.
+        """
+
+        def rank(metrics: dict[str, float], tallies: dict[str, Tally]) -> list[float]:
+            means = {name: tally.mean(self._floors.get(name, 0.0)) for name, tally in tallies.items()}
+            scores = [means.get(name, round(metrics.get(name, 0.0), 10)) for name in (objective, "reward")]
+            return [
+                *scores,
+                -max((tally.missing for tally in tallies.values() if tally.missing < tally.count), default=0),
+            ]
+
+        if self.best_step is None:
+            return True
+        return rank(result.metrics, result.tallies) >= rank(self.history[self.best_step], self._best_tallies or {})
 
     def _write_alone(self, trainer: Trainer, result: Evaluation, split: str) -> None:
         """After `validate` or `test`. In a fit's folder, the files of its best step must stay."""
         if trainer.is_global_zero:
             folder = run_folder(trainer)
             is_fits = self.history and (folder / EVALUATIONS).is_dir()
-            result.write(folder / split if is_fits else folder)
+            folder = folder / split if is_fits else folder
+            write_json(folder / DIGESTS, ours(trainer.lightning_module).data.digests)
+            result.write(folder)
 
     def state_dict(self) -> dict[str, Any]:
         steps = {min(self.history), self.best_step, max(self.history)} if self.history else set()
         history = {step: metrics for step, metrics in self.history.items() if step in steps}  # all are in evaluations/
-        return {"history": history, "best_step": self.best_step, "objective": self.objective}
+        return {
+            "history": history,
+            "best_step": self.best_step,
+            "objective": self.objective,
+            "tallies": {name: list(astuple(tally)) for name, tally in (self._best_tallies or {}).items()},
+            "floors": dict(self._floors),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history = dict(state_dict["history"])
         self.best_step = state_dict["best_step"]
         self.objective = state_dict["objective"]
+        tallies = state_dict.get("tallies")
+        self._best_tallies = None if tallies is None else {name: Tally(*each) for name, each in tallies.items()}
+        self._floors = dict(state_dict.get("floors", {}))
+        self._rewards = None  # the module has dropped the state of a run with others
 
 
 def _evaluated(folder: Path) -> list[int]:

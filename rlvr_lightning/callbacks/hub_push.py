@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks.saving import Checkpoints
@@ -19,7 +20,7 @@ from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import link
 from rlvr_lightning.modules.model import ModelModule, ours
 from rlvr_lightning.runs import hub
-from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.runs.checkpoints import for_sharing, read_checkpoint
 from rlvr_lightning.runs.export import export
 from rlvr_lightning.runs.folder import BEST, LAST, run_folder
 
@@ -148,7 +149,7 @@ class HubPush(Callback):
         try:
             _export_apart(job) if background else _export(**job)
             if self.checkpoint:
-                (stage / LAST).replace(stage / "model" / LAST)
+                torch.save(for_sharing(read_checkpoint(stage / LAST)), stage / "model" / LAST)
             self._upload(stage / "model", f"Weights of step {steps[0]}")
             self._pushed = steps
             log.info(f"Pushed the weights of step {steps[0]} to {self.repo_id}.")

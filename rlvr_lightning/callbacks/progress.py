@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from rlvr_lightning.environments import Episode, Task
+from rlvr_lightning.environments import Episode, Outcome, Task
 from rlvr_lightning.meters import meter
 from rlvr_lightning.rollout.metrics import solved
 from rlvr_lightning.runs.scores import cell
@@ -59,10 +59,10 @@ class Progress(ProgressBar):
             return
         if self._episodes is None:
             self._episodes = meter("evaluation", total)
-        if scored := [episode for episode in done if not episode.error]:
+        if scored := [episode for episode in done if episode.outcome is Outcome.SCORED and not episode.awaits_score]:
             rewards = [episode.score.reward for episode in scored]
-            self._episodes.unit = _text({"reward": fmean(rewards), "accuracy": fmean(map(solved, scored))})
-            self._episodes.update(len(done) - self._episodes.n)
+            self._episodes.unit = _text({"reward": fmean(rewards), "accuracy": fmean(map(solved, done))})
+        self._episodes.update(len(done) - self._episodes.n)
 
     def on_evaluated(self, step: int, metrics: dict[str, float], objective: str) -> None:
         """Hear the result of an evaluation during a fit."""

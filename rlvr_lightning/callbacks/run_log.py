@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from rlvr_lightning.environments import Task
-from rlvr_lightning.environments.messages import transcript
+from rlvr_lightning.environments.messages import all_messages, transcript
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import json_line
 from rlvr_lightning.modules import loops
@@ -83,7 +83,7 @@ class RunLog(Callback):
         step = trainer.global_step
         folder = run_folder(trainer)
         self._unwritten = {"step": step, **outputs["metrics"]}
-        if "groups" not in outputs or (step % self.every_n_steps and step > 1):
+        if not outputs.get("groups") or (step % self.every_n_steps and step > 1):
             return
         groups = outputs["groups"]
         # A moving window: the first groups of a stratified batch would always be the same kind.
@@ -117,7 +117,7 @@ def _rewind(path: Path, step: int) -> None:
 
 
 def _show(trainer: Trainer, rows: list[dict[str, Any]]) -> None:
-    texts = [transcript(row["messages"], row.get("turn_rewards", ())) for row in rows]
+    texts = [transcript(all_messages(row), row.get("turn_rewards", ())) for row in rows]
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
             # Indented, so that Markdown shows a reply as it is.

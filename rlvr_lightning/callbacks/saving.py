@@ -18,9 +18,9 @@ from rlvr_lightning.files import copy_file, link
 from rlvr_lightning.meters import silence_lost_terminal
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.model import ours
-from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.runs.checkpoints import has_other_rewards, read_checkpoint
 from rlvr_lightning.runs.export import export
-from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, is_rank_zero, run_folder, step_of
+from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, best_or_last, is_rank_zero, run_folder, step_of
 
 # SLURM warns with SIGUSR1. Lightning's own handlers would save, or talk to other ranks, in the middle of a step.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
@@ -69,12 +69,15 @@ class Checkpoints(Checkpoint):
         if trainer.is_global_zero:
             (run_folder(trainer) / EVALUATIONS).mkdir(exist_ok=True)  # it marks a run's own folder
             if trainer.ckpt_path:
-                self._restore_best(Path(trainer.ckpt_path), run_folder(trainer) / BEST)
+                self._restore_best(
+                    Path(trainer.ckpt_path), run_folder(trainer) / BEST, ours(pl_module).data.reward_digest
+                )
 
-    def _restore_best(self, resumed: Path, best: Path) -> None:
+    def _restore_best(self, resumed: Path, best: Path, rewards: str) -> None:
         """The run may have been killed before it named its best checkpoint, or may be going on in a new folder."""
-        step = read_checkpoint(resumed)["callbacks"].get("GreedyEval", {}).get("best_step")
-        if step is None or step_of(best) == step:
+        checkpoint = read_checkpoint(resumed)
+        step = checkpoint["callbacks"].get("GreedyEval", {}).get("best_step")
+        if step is None or has_other_rewards(checkpoint, rewards) or step_of(best) == step:
             return
         for path in resumed, resumed.with_name(BEST):
             if step_of(path) == step:
@@ -105,6 +108,7 @@ class Checkpoints(Checkpoint):
         if self.signal:
             silence_lost_terminal()  # a pipe's reader may have outlived the signal by a moment
             trainer.should_stop = True
+            trainer.fit_loop.epoch_loop.min_steps = None  # or it would train on
             self._due = True
         return bool(self.signal)
 
@@ -158,6 +162,6 @@ class Checkpoints(Checkpoint):
             folder = run_folder(trainer)
             if not (folder / LAST).exists():  # resumed with no steps left to take
                 copy_file(str(trainer.ckpt_path), folder / LAST)
-            best = read_checkpoint(folder / (BEST if (folder / BEST).exists() else LAST))
+            best = read_checkpoint(best_or_last(folder))
             module = ours(pl_module)
             export(best, folder / MODEL, base=module.model_name_or_path, trusted=module.trust_remote_code)

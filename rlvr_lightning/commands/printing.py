@@ -42,14 +42,15 @@ def _fitted(result: Fitted) -> None:
         return
     best = result.best_step
     last = max(result.history)
-    steps = {"before": min(result.history), f"best (step {best})": best}
+    steps = {"before": min(result.history)} | ({} if best is None else {f"best (step {best})": best})
     if last != best:
         steps[f"last (step {last})"] = last
     print()
     print_scores({title: result.history[step] for title, step in steps.items()})
     if best == 0 < last:
         print(f"\nTraining did not raise the dev {result.objective}, so the best weights are the starting ones.")
-    print(f"\nThe best weights are in {result.folder / MODEL}. Next:\n  {result.next_command}")
+    which = "A service failed in every evaluation, so none chose a best step. The last" if best is None else "The best"
+    print(f"\n{which} weights are in {result.folder / MODEL}. Next:\n  {result.next_command}")
 
 
 @show.register

@@ -20,6 +20,8 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_intermixed_args(argv)
     output: Path = arguments.output
     require(output.suffix.lower() in (".html", ".htm") and not output.is_dir(), "--output must name an .html file.")
+    is_ours = not output.exists() or b" \xc2\xb7 rlvr-lightning</title>" in output.read_bytes()
+    require(is_ours, f"{output} exists, and is not a report. Choose another --output.")
     import_extra("plotly", "report")
 
     runs = read_runs(arguments.runs)

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import os
 import random
 from collections.abc import Hashable, Sequence
@@ -15,17 +16,22 @@ from lightning.pytorch import LightningDataModule
 from rlvr_lightning.datamodules.loaders import OneBatch, Steps
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Environment, Episode, Mix, Task
+from rlvr_lightning.environments.adapters.trl import FactoryPrompts
+from rlvr_lightning.environments.bookkeeping import bookkeeping_columns, key_of
 from rlvr_lightning.environments.cells import AnyCase, row_id
+from rlvr_lightning.environments.digests import digest_of
+from rlvr_lightning.environments.failures import Failure
+from rlvr_lightning.environments.lanes import call_within
 from rlvr_lightning.environments.mix import PART
-from rlvr_lightning.environments.user_code import cause_of
 from rlvr_lightning.errors import UserError, log, require
-from rlvr_lightning.rollout.lanes import call_within
 from rlvr_lightning.rollout.limits import Limits
+from rlvr_lightning.rollout.scoring import runners_of
 from rlvr_lightning.seeds import seeded
 
 GENERATED_SIZE = 200
 MAX_DRAWS = 200
-READING = 2  # goes up when a file's rows come to be read otherwise, since that changes their fingerprints
+FEW_TASKS = 50  # an environment with fewer is learned by heart, and has none to spare for a dev set
+READING = 3  # goes up when rows come to be read or split otherwise, since that changes their fingerprints
 
 
 class EnvironmentDataModule(LightningDataModule):
@@ -42,8 +48,12 @@ class EnvironmentDataModule(LightningDataModule):
         dev_seed: Of the dev set. It stands apart so that runs with other seeds are scored on the same tasks.
         concurrency: The most episodes under way at once on one device. By default 256 worlds, or all stateless ones.
         time_limit: Seconds for one call of the environment's or a world's methods. Null sets no limit.
-        max_failed_share: An episode whose environment fails is left out. Past this share of the last 10 steps, or of
-            an evaluation, the run saves and stops. At 0, the first failure ends it.
+        max_failed_share: An episode whose service fails is left out. Past this share of the last 10 steps, or of an
+            evaluation, the run saves and stops. At 0, the first failure of any kind ends it.
+        error_reward: What training gives a reply that breaks the checker. By default, the lower of 0 and the lowest
+            reward of its group.
+        workers: Processes for plain rewards and tools, each with a state of its own. Above 1, slow calls overlap, and
+            an environment's `score` runs in them too.
     """
 
     def __init__(
@@ -59,6 +69,8 @@ class EnvironmentDataModule(LightningDataModule):
         concurrency: int | None = None,
         time_limit: float | None = 600.0,
         max_failed_share: float = 0.2,
+        error_reward: float | None = None,
+        workers: int = 1,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="environment", logger=False)
@@ -73,6 +85,16 @@ class EnvironmentDataModule(LightningDataModule):
         self.dev_size = dev_size
         self.dev_seed = dev_seed
         self.limits = Limits(concurrency, time_limit, max_failed_share)
+        require(error_reward is None or math.isfinite(error_reward), "--data.error_reward must be a number, or null.")
+        self.error_reward = error_reward
+        self.workers = workers
+        self._runners = runners_of(environment, workers)
+        require(workers == 1 or self._runners, "This environment has nothing to run in --data.workers. Unset it.")
+        for runner in self._runners:
+            runner.configure(workers, in_trainer=runner.in_trainer or time_limit is None)
+        self._split_by = READING
+        self._is_dev_shrunk = False
+        self.shares_dev_tasks = False  # whether training draws the dev set's tasks too
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._order: tuple[int, list[int]] = (-1, [])
         self.drawn_ahead: dict[int, list[Task]] = {}  # by step
@@ -80,7 +102,25 @@ class EnvironmentDataModule(LightningDataModule):
     # Where tasks come from. Subclasses override these.
 
     def identity(self, task: Task) -> Hashable:
-        return self.environment.identity(task)
+        if (row := self._row_of(task)) is None:
+            return self.environment.identity(task)
+        return None if self._bookkeeping is None else key_of(row, self._bookkeeping)
+
+    def _row_of(self, task: Task) -> dict[str, Any] | None:
+        """A task as a row of a file, where the environment has no better idea of which tasks are the same."""
+        part = self.environment.part_for(task)
+        if isinstance(part, FactoryPrompts):
+            return {**task["columns"], "prompt": task["prompt"]}
+        return task if type(part).identity is Environment.identity else None
+
+    @cached_property
+    def _bookkeeping(self) -> set[str] | None:
+        """The columns that do not count. None for a factory whose rows are all alike, since its `reset` varies them."""
+        splits = self._given_train, self._given_dev, self.test_tasks
+        files = [[row for task in tasks or () if (row := self._row_of(task)) is not None] for tasks in splits]
+        ignored = bookkeeping_columns(files, {PART, *getattr(self.environment, "reset_columns", ())}) | {"id"}
+        is_varied = len({key_of(row, ignored | {PART}) for rows in files for row in rows}) > 1
+        return ignored if is_varied or not isinstance(self.environment, FactoryPrompts) else None
 
     def read_tasks(self, path: str) -> list[Task]:
         """A file's tasks, with distinct ids."""
@@ -106,12 +146,17 @@ class EnvironmentDataModule(LightningDataModule):
 
     def load_dev(self) -> list[Task]:
         """The dev tasks, before the cap."""
-        if self.dev_file:
-            return self.read_tasks(self.dev_file)
+        if self._given_dev is not None:
+            return self._given_dev
         if self.train_file and not self._generates:
             return self.split_off(self._given_train or [])
         taken = self._identities(self.test_tasks) | self._identities(self._given_train or [])
-        return self._generate("dev", self.dev_size or GENERATED_SIZE, taken, self.dev_seed)
+        tasks = self._generate("dev", self.dev_size or GENERATED_SIZE, taken, self.dev_seed)
+        distinct = list({self.identity(task): task for task in tasks}.values())
+        if not (self.dev_size or self._given_train) and len(distinct) >= FEW_TASKS and self._share_drawn(tasks) > 0.5:
+            self._is_dev_shrunk = True
+            return distinct[: len(distinct) // 5]  # the whole would leave little or nothing to train on
+        return tasks
 
     def split_off(self, tasks: list[Task]) -> list[Task]:
         """A seeded tenth of `tasks` (or `dev_size`; at most half) as a dev set. Training then leaves these out."""
@@ -170,6 +215,10 @@ class EnvironmentDataModule(LightningDataModule):
         return self.load_train()
 
     @cached_property
+    def _given_dev(self) -> list[Task] | None:
+        return self.read_tasks(self.dev_file) if self.dev_file else None
+
+    @cached_property
     def _whole_dev(self) -> list[Task]:
         return self.load_dev()
 
@@ -181,20 +230,27 @@ class EnvironmentDataModule(LightningDataModule):
     @cached_property
     def _held_out(self) -> set[Hashable]:
         test = self._identities(self.test_tasks)
-        both = test | self._identities(self._whole_dev)
-        if self._given_train is None:
-            trial = self._make_tasks(seeded("trial"), 100, "train")
-            if sum(self.identity(task) in both for task in trial) > 0.9 * len(trial):
-                log.warning("The dev set holds nearly all of this environment's tasks, so training will use them too.")
-                return test
-        return both
+        if self._given_train is None and self._share_drawn([*self.test_tasks, *self._whole_dev]) > 0.9:
+            self.shares_dev_tasks = True
+            log.warning(
+                "The dev set holds nearly all of this environment's tasks, so training uses them too, and the scores "
+                "show what was learned by heart. To hold some out, lower --data.dev_size."
+            )
+            return test
+        return test | self._identities(self._whole_dev)
+
+    def _share_drawn(self, tasks: list[Task]) -> float:
+        """How much of what the environment generates for training is among `tasks`."""
+        known = self._identities(tasks)
+        trial = self._make_tasks(seeded("trial"), 100, "train")
+        return sum(self.identity(task) in known for task in trial) / max(1, len(trial))
 
     def _identities(self, tasks: list[Task]) -> set[Hashable]:
         return set(map(self.identity, tasks)) - {None}
 
     def _without(self, tasks: list[Task], taken: set[Hashable], name: str, other: str) -> list[Task]:
         kept = [task for task in tasks if self.identity(task) not in taken] if taken else tasks
-        require(kept, f"Every {name} task is also in the {other} set. Give files that differ.")
+        require(kept, f"Every {name} task is also in the {other} set. Give files that differ in more than labels.")
         if len(kept) < len(tasks):
             log.info(f"Left out {len(tasks) - len(kept)} of {len(tasks)} {name} tasks that are in the {other} set.")
         return kept
@@ -230,7 +286,19 @@ class EnvironmentDataModule(LightningDataModule):
         try:
             return call_within(self.limits.time_limit, self.environment.make_tasks, rng, count, split)
         except (Exception, SystemExit) as error:
-            raise UserError(f"{type(self.environment).__name__}.make_task failed: {cause_of(error)}.") from error
+            raise UserError(
+                f"{type(self.environment).__name__}.make_task failed: {Failure.of(error).cause.rstrip('.')}."
+            ) from error
+
+    @cached_property
+    def reward_digest(self) -> str:
+        """Of the code and the settings that give the rewards. Scores are compared only where it is the same."""
+        return digest_of(self.environment._reward_parts())
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the rewards, and of the part of them that says whether a task is solved."""
+        return {"rewards": self.reward_digest, "solved": digest_of(self.environment._verdict_parts())}
 
     # Lightning's hooks.
 
@@ -243,6 +311,21 @@ class EnvironmentDataModule(LightningDataModule):
         if stage == "fit":
             self.drawn_ahead = {}
             self.train_tasks(0)
+        _ = self.digests  # before any episode can change what the environment holds
+        for runner in self._runners:
+            runner.start()
+
+    def teardown(self, stage: str) -> None:
+        """End the workers. The next ones import the user's files as they are by then."""
+        for runner in self._runners:
+            runner.close()
+        if any(runner.imports_files for runner in self._runners):
+            vars(self).pop("reward_digest", None)
+            vars(self).pop("digests", None)
+
+    def on_exception(self, exception: BaseException) -> None:
+        for runner in self._runners:
+            runner.close()
 
     def train_dataloader(self) -> Steps:
         return Steps(self._next_tasks)
@@ -268,19 +351,36 @@ class EnvironmentDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         dev_tasks = json.dumps(self.dev_tasks, default=str)
-        return {"fingerprints": self._fingerprints, "dev_tasks": dev_tasks, "reading": READING}
+        versions = {"reading": READING, "split_by": self._split_by}
+        return {"fingerprints": self._fingerprints, "dev_tasks": dev_tasks, **versions}
 
     def recall_dev_tasks(self, state_dict: dict[str, Any]) -> None:
         """Use a checkpoint's copy of the dev set, where the files that it came from are not to be had."""
         self.dev_tasks = list(map(AnyCase, json.loads(state_dict["dev_tasks"])))
 
+    def keep_earlier_split(self, state_dict: dict[str, Any]) -> None:
+        """An earlier release may have drawn another dev set from the same tasks, and trained on today's."""
+        known = state_dict["fingerprints"]
+        if state_dict.get("split_by", 1) == READING or self._fingerprints["train"] != known["train"]:
+            return
+        is_split_anew = self._is_dev_shrunk or self._bookkeeping != {"id"} or hasattr(self.environment, "_bookkeeping")
+        sizes = None, len(json.loads(state_dict["dev_tasks"])) if "dev_tasks" in state_dict else None
+        if self._given_dev is None and is_split_anew and self.dev_size in sizes:
+            self._split_by = READING - 1
+            if self._fingerprints["dev"] != known["dev"]:
+                self.recall_dev_tasks(state_dict)
+                self._whole_dev = self.dev_tasks
+                for name in "_held_out", "train_pool", "_fingerprints":
+                    vars(self).pop(name, None)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
+            self.keep_earlier_split(state_dict)
             for name, known in state_dict["fingerprints"].items():
                 if self._fingerprints[name] == known:
                     continue
                 require(
-                    state_dict.get("reading", 1) < READING and self.reads_more_than_before(),
+                    state_dict.get("reading", 1) < 2 and self.reads_more_than_before(),
                     f"The {name} tasks differ from those that this checkpoint was trained with. Restore the {name} "
                     "file and its settings, or start a new run with --model.model_name_or_path RUN/model.",
                 )

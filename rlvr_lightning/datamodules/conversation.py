@@ -10,6 +10,8 @@ from rlvr_lightning.datamodules.layouts import SYSTEM, conversation_of
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Environment, Episode, Message, Score, Task, Turn
 from rlvr_lightning.environments.base import as_score
+from rlvr_lightning.environments.media import refuse_media_columns
+from rlvr_lightning.environments.rewards.answers import without_reasoning
 from rlvr_lightning.errors import require
 
 
@@ -17,6 +19,7 @@ class Imitation(Environment):
     """A conversation is a task: write its last reply, word for word."""
 
     def parse_task(self, row: dict[str, Any]) -> Task:
+        refuse_media_columns(row)
         return {"messages": conversation_of(row)}
 
     def identity(self, task: Task) -> Hashable:
@@ -34,7 +37,7 @@ class Imitation(Environment):
 
 def _is_same(reply: Message, written: Message) -> bool:
     """Reasoning counts only where it was written as a part of the content."""
-    content = reply["content"] if "</think>" in written["content"] else reply["content"].rpartition("</think>")[2]
+    content = reply["content"] if "</think>" in written["content"] else without_reasoning(reply["content"])
     calls, written_calls = ([call["function"] for call in each.get("tool_calls", ())] for each in (reply, written))
     return content.strip() == written["content"].strip() and calls == written_calls
 
@@ -61,6 +64,8 @@ class ConversationDataModule(EnvironmentDataModule):
         concurrency: int | None = None,
         time_limit: float | None = 600.0,
         max_failed_share: float = 0.2,
+        error_reward: float | None = None,
+        workers: int = 1,
     ) -> None:
         environment = environment or Imitation()
         super().__init__(**inherited(EnvironmentDataModule, locals()))

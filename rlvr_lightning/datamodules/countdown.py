@@ -39,6 +39,8 @@ class CountdownDataModule(EnvironmentDataModule):
         concurrency: int | None = None,
         time_limit: float | None = 600.0,
         max_failed_share: float = 0.2,
+        error_reward: float | None = None,
+        workers: int = 1,
     ) -> None:
         rules = Countdown(reward, system_prompt, tier_shares, teacher_thinks, examples, largest_first)
         super().__init__(rules, **inherited(EnvironmentDataModule, locals()))

@@ -28,12 +28,9 @@ class ReasoningGymDataModule(EnvironmentDataModule):
         concurrency: int | None = None,
         time_limit: float | None = 600.0,
         max_failed_share: float = 0.2,
+        error_reward: float | None = None,
+        workers: int = 1,
     ) -> None:
         gym = ReasoningGym(tasks, system_prompt)
         super().__init__(gym, **inherited(EnvironmentDataModule, locals()))
         self.save_hyperparameters(logger=False)
-        self._worker = gym.worker
-
-    def setup(self, stage: str) -> None:
-        self._worker.start()
-        super().setup(stage)

@@ -5,9 +5,13 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerState
 
 from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
@@ -17,7 +21,6 @@ from rlvr_lightning.environments import Task
 from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.cells import AnyCase, free_id
 from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts, ToolPrompts
-from rlvr_lightning.environments.rewards.calling import Progress
 from rlvr_lightning.environments.user_code import Named
 from rlvr_lightning.errors import UserError, import_extra, require
 
@@ -39,8 +42,8 @@ class PromptDataModule(EnvironmentDataModule):
         system_prompt: Put before every prompt that has no system message of its own.
         prompt_column: Where the prompts are. By default `prompt`, `question` or `problem`.
         conversational: Give the rewards lists of messages even where the prompts are plain text.
-        time_limit: Seconds for one turn's tool calls, and for one reward function on one batch, which runs in a child
-            process. With null there is no limit and no child.
+        time_limit: Seconds for one tool call, and for one reward function on one batch. They run in a worker process.
+            With null there is no limit, and they run in the training process.
         dataset: Instead of `train_file`, a Hugging Face dataset's id or folder or, in Python, the object.
         dataset_config: The dataset's configuration, where it has several.
         train_split: The dataset's split to train on.
@@ -75,17 +78,19 @@ class PromptDataModule(EnvironmentDataModule):
         dev_seed: int = 0,
         concurrency: int | None = None,
         max_failed_share: float = 0.2,
+        error_reward: float | None = None,
+        workers: int = 1,
     ) -> None:
         require(dataset is None or not train_file, "Set --data.dataset or --data.train_file, not both.")
         require(not dev_split or dataset is not None, "--data.dev_split needs --data.dataset.")
         require(not (dev_split and dev_file), "Set --data.dev_split or --data.dev_file, not both.")
         require(not max_turns or tools or environment_factory, "--data.max_turns needs --data.tools.")
-        settings: dict[str, Any] = inherited(Prompts, locals()) | {"rewards": rewards or []}
+        settings: dict[str, Any] = inherited(Prompts, locals()) | {"rewards": rewards or [], "tools": tools or []}
         prompts: Prompts
         if environment_factory:
-            prompts = FactoryPrompts(environment_factory, tools=tools or [], max_turns=max_turns, **settings)
+            prompts = FactoryPrompts(environment_factory, max_turns=max_turns, **settings)
         else:
-            prompts = ToolPrompts(tools, max_turns, **settings) if tools else Prompts(**settings)
+            prompts = ToolPrompts(max_turns=max_turns, **settings) if tools else Prompts(**settings)
         source = dataset
         # Lightning takes the hyper-parameters from these variables, and a checkpoint may hold only plain data.
         rewards = _plain(rewards)
@@ -102,11 +107,7 @@ class PromptDataModule(EnvironmentDataModule):
         self.train_split = train_split
         self.dev_split = dev_split
         self._prompts = prompts
-        prompts.progress = self._progress
-
-    def setup(self, stage: str) -> None:
-        self._prompts.worker.start()
-        super().setup(stage)
+        prompts.trainer_state = self._trainer_state
 
     def read_tasks(self, path: str) -> list[Task]:
         return self._tasks(read_rows(path), Path(path).stem)
@@ -115,14 +116,16 @@ class PromptDataModule(EnvironmentDataModule):
         return super().load_train() if self.dataset is None else self._split(self.train_split)
 
     def load_dev(self) -> list[Task]:
-        if self.dev_file:
-            return self.read_tasks(self.dev_file)
-        if self.dev_split:
-            return self._split(self.dev_split)
+        if self._given_dev is not None:
+            return self._given_dev
         if self._generates and not self._given_train:
             return super().load_dev()
         require(self._given_train, "There are no prompts. Set --data.train_file or --data.dataset.")
         return self.split_off(self._given_train or [])
+
+    @cached_property
+    def _given_dev(self) -> list[Task] | None:
+        return self._split(self.dev_split) if self.dev_split else super()._given_dev
 
     def train_tasks(self, step: int, draw: int = 0) -> list[Task]:
         has_tasks = self.train_pool or self._generates
@@ -140,13 +143,17 @@ class PromptDataModule(EnvironmentDataModule):
                 return True
         return False
 
-    def _progress(self) -> Progress:
-        if self.trainer is None:
-            return Progress()
-        is_fitting = self.trainer.state.fn == "fit" and self.train_pool
-        passes = self.tasks_per_step / len(self.train_pool or ()) if is_fitting else 0.0  # in one step
-        step = self.trainer.global_step
-        return Progress(step, self.trainer.max_steps, step * passes, math.ceil(max(0, self.trainer.max_steps) * passes))
+    def _trainer_state(self) -> SimpleNamespace:
+        """The fields of transformers' own, which would cost a worker the import of torch."""
+        state = TrainerState()
+        if self.trainer is not None:
+            is_fitting = self.trainer.state.fn == "fit" and self.train_pool
+            passes = self.tasks_per_step / len(self.train_pool or ()) if is_fitting else 0.0  # in one step
+            state.global_step = self.trainer.global_step
+            state.max_steps = self.trainer.max_steps
+            state.epoch = state.global_step * passes
+            state.num_train_epochs = math.ceil(max(0, state.max_steps) * passes)
+        return SimpleNamespace(**asdict(state))
 
     def _tasks(self, rows: Iterable[tuple[str, dict[str, Any]]], stem: str) -> list[Task]:
         tasks: dict[str, Task] = {}

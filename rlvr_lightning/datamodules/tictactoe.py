@@ -45,6 +45,8 @@ class TicTacToeDataModule(EnvironmentDataModule):
         concurrency: int | None = None,
         time_limit: float | None = 600.0,
         max_failed_share: float = 0.2,
+        error_reward: float | None = None,
+        workers: int = 1,
     ) -> None:
         rules = TicTacToe(
             history, opener, epsilon_min, epsilon_max, max_turns, system_prompt, exact, teacher_thinks, numbered

@@ -1,6 +1,6 @@
 """Rules, rewards and metrics, in plain Python."""
 
-from rlvr_lightning.environments.base import Environment, Episode, Feedback, Message, Score, Task, Turn, World
+from rlvr_lightning.environments.base import Environment, Episode, Feedback, Message, Outcome, Score, Task, Turn, World
 from rlvr_lightning.environments.calculator import Calculator
 from rlvr_lightning.environments.call_format import call_text
 from rlvr_lightning.environments.countdown.environment import Countdown
@@ -19,6 +19,7 @@ __all__ = [
     "Feedback",
     "Message",
     "Mix",
+    "Outcome",
     "Score",
     "SearchCountdown",
     "Task",

@@ -1,32 +1,42 @@
-"""Where users' async functions run."""
+"""Event loops in threads of their own, which spare a notebook's running loop."""
 
 import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
 
-def in_background(awaitable: Awaitable[Any]) -> Future[Any]:
-    """Start it on the process's own event loop. Cancelling the future cancels it."""
+def in_background(awaitable: Awaitable[Any], loop: str = "users") -> Future[Any]:
+    """Start it on one of the process's event loops. Cancelling the future cancels it."""
+    return asyncio.run_coroutine_threadsafe(without_exit(awaitable), _event_loop(loop, os.getpid()))
 
-    async def run() -> Any:
-        try:
-            return await awaitable
-        except SystemExit as stop:  # it would end the loop itself
-            raise RuntimeError(f"sys.exit({stop.code!r}) was called") from stop
 
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid()))
+async def without_exit(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except SystemExit as stop:  # it would end the loop itself
+        raise RuntimeError(f"sys.exit({stop.code!r}) was called") from stop
 
 
 def resolved(value: Any) -> Any:
     """What a plain or an async function has returned, once it is there."""
-    if not inspect.isawaitable(value):
-        return value
-    future = in_background(value)
+    return result_of(in_background(value)) if inspect.isawaitable(value) else value
+
+
+def then(result: Any, convert: Callable[[Any], Any]) -> Any:
+    """`convert` of what a function has returned: at once for a plain one, and as an awaitable for an async one."""
+
+    async def later() -> Any:
+        return convert(await result)
+
+    return later() if inspect.isawaitable(result) else convert(result)
+
+
+def result_of(future: Future[Any]) -> Any:
     try:
         while not future.done():
             wait([future], timeout=0.1)  # a thread can be interrupted only between waits
@@ -36,8 +46,8 @@ def resolved(value: Any) -> Any:
 
 
 @cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One lasting loop, since async clients bind to the first. Its own thread spares a notebook's running loop."""
+def _event_loop(name: str, process: int) -> asyncio.AbstractEventLoop:
+    """It lasts, since async clients bind to the first that they meet."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=f"{name} loop", daemon=True).start()
     return loop

@@ -5,10 +5,15 @@ import json
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
 
+from rlvr_lightning.environments.background import then
 from rlvr_lightning.environments.messages import Message as Message
 from rlvr_lightning.errors import UserError, described
+
+if TYPE_CHECKING:
+    from rlvr_lightning.environments.workers.runner import Runner
 
 WORLD_TURNS = 100
 
@@ -20,7 +25,8 @@ Task = dict[str, Any]
 class Score:
     """An episode's reward, which trains, and its metrics, which are only reported.
 
-    Each metric is averaged over the episodes that have it. A `bool` is a share and gets a confidence interval.
+    `accuracy`, `win` and the environment's `objective` are averaged over all tasks, and any other metric over the
+    episodes that have it. A `bool` is a share and gets a confidence interval.
     Name the parts of the reward `reward/...`.
     """
 
@@ -51,6 +57,25 @@ class Turn:
         return self.message or {"role": "assistant", "content": self.text}
 
 
+class Outcome(StrEnum):
+    """How an episode's judging ended. In an evaluation, all but the first count as not solved."""
+
+    SCORED = "scored"
+    BROKE_CHECKER = "broke_checker"  # a reply made the code raise, hang or die. It is trained against.
+    NOT_JUDGED = "not_judged"  # every reward gave None, or the code failed before any reply. It is left out.
+    SERVICE_FAILED = "service_failed"  # a lost connection, a 429 or a 5xx, at every try. It is left out.
+
+
+@dataclass
+class Workload:
+    """What the user's functions did for one episode."""
+
+    tool_calls: int = 0
+    tool_errors: int = 0
+    first_tool_error: str = ""  # with its traceback, if it has one
+    plain_seconds: float = 0.0  # in functions that take turns, because they are not async
+
+
 @dataclass
 class Episode:
     """One attempt at a task. Given some turns at the outset, it is played on from there."""
@@ -61,9 +86,14 @@ class Episode:
     messages: list[Message] = field(default_factory=list)  # the whole conversation so far
     score: Score = Score(0.0)
     out_of_room: bool = False  # ended by the limit on an episode's tokens
-    error: str | None = None  # why the environment failed on it. It then has no score, and is left out.
+    error: str | None = None  # why the environment failed on it
     traceback: str = ""
     begun: Turn | None = None  # the beginning of the next reply, for a local model to finish
+    outcome: Outcome = Outcome.SCORED
+    earlier: list[list[Message]] = field(default_factory=list)  # conversations that a world replaced with another
+    workload: Workload = field(default_factory=Workload, compare=False)
+    is_in_set: bool = False  # of an evaluation, whose episodes are scored together once all have been played
+    awaits_score: bool = False  # the environment's own
 
     @property
     def replies(self) -> list[str]:
@@ -159,7 +189,10 @@ class Environment:
         return None
 
     def score(self, task: Task, replies: list[str]) -> Score | float:
-        """Judge a finished episode. A bare number is a reward, and counts as correct from 1 upwards."""
+        """Judge a finished episode. A bare number is a reward, and counts as correct from 1 upwards.
+
+        None leaves the episode unjudged.
+        """
         raise UserError(f"{type(self).__name__} needs a score(task, replies) method that returns the reward.")
 
     # The rest is optional.
@@ -198,7 +231,8 @@ class Environment:
         scores = []
         for episode in episodes:
             try:
-                scores.append(as_score(self.score(episode.task, episode.replies)))
+                result = self.score(episode.task, episode.replies)
+                scores.append(result if result is None else as_score(result))
             except UserError:
                 raise
             except Exception as error:
@@ -219,6 +253,21 @@ class Environment:
         """A further evaluation that picks its own episodes: its metrics, and rows to save by file name."""
         return {}, {}
 
+    # For the DataModule.
+
+    def _runners(self) -> list["Runner"]:
+        """Those that hold its rewards and tools."""
+        return []
+
+    def _reward_parts(self) -> list[Any]:
+        """What its scores depend on, for a digest."""
+        return [self]
+
+    def _verdict_parts(self) -> list[Any]:
+        """What `accuracy` depends on. A built-in task's settings shape its reward, and not what solves it."""
+        is_built_in = type(self).__module__.startswith("rlvr_lightning.") and ".adapters." not in type(self).__module__
+        return [] if is_built_in else self._reward_parts()
+
 
 class StatelessWorld(World):
     """An environment's `start`, `respond` and `score` as a world."""
@@ -236,6 +285,9 @@ class StatelessWorld(World):
         self.replies = [*self.replies, reply["content"]]
         has_turns_left = len(self.replies) < self.environment.max_turns
         answer = self.environment.respond(self.task, self.replies) if has_turns_left else None
+        return then(answer, self._feedback)
+
+    def _feedback(self, answer: str | None) -> Feedback:
         if answer is not None:
             return Feedback([{"role": "user", "content": answer}])
         if self.is_scored_by_environment:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlvr_lightning.environments.base import Message, Score, Task
 from rlvr_lightning.environments.call_format import call_text
+from rlvr_lightning.environments.rewards.answers import final_answer
 from rlvr_lightning.environments.rewards.numbers import last_number
 from rlvr_lightning.environments.tools import ToolEnvironment
 from rlvr_lightning.errors import require
@@ -77,7 +78,7 @@ class Calculator(ToolEnvironment):
         return [{"role": "user", "content": task["question"]}]
 
     def score(self, task: Task, replies: list[str]) -> Score:
-        is_right = last_number(replies[-1]) == Fraction(calculate(task["calculation"]))
+        is_right = last_number(final_answer(replies[-1])) == Fraction(calculate(task["calculation"]))
         return Score(float(is_right), {"accuracy": is_right})
 
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:

@@ -1,90 +1,141 @@
-"""When a user's code fails on some episodes: saying where, and finding out which."""
+"""What it means when the user's code fails on an episode."""
 
-import time
+import errno
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from subprocess import CalledProcessError
 
-from rlvr_lightning.environments.base import Episode, Score
-from rlvr_lightning.errors import UserError, described
+from rlvr_lightning.environments.base import Episode, Outcome
+from rlvr_lightning.errors import UserError, described, printable
+from rlvr_lightning.privacy.keys import masked
 
-MAX_SLOW_FAILURES = 6  # each may have taken the whole time limit
-SLOW_SECONDS = 0.9
+BACK_OFF = (0.5, 2.0, 8.0)  # seconds before each new try, after a service has failed
 
-ScoreAll = Callable[[Sequence[Episode]], Sequence[Score]]
+# By name, since none of these libraries need be installed: httpx, requests, urllib3, aiohttp, openai and others.
+_OUTAGES = frozenset(
+    """
+    ConnectionError NetworkError TransportError RemoteProtocolError ConnectTimeout ReadTimeout WriteTimeout PoolTimeout
+    ChunkedEncodingError MaxRetryError ReadTimeoutError IncompleteRead gaierror SSLEOFError ClientConnectionError
+    ClientPayloadError APIConnectionError RateLimitError InternalServerError ServiceUnavailable ServiceUnavailableError
+    ResourceExhausted ConnectionClosed EndpointConnectionError InfraError
+    """.split()  # noqa: SIM905
+)
+_NOT_THE_REPLYS_FAULT = (401, 402, 403, 408, 429)  # HTTP statuses, besides those from 500
+_UNREACHABLE = (errno.ETIMEDOUT, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+
+
+class Failure(Exception):
+    """A call of the user's code has failed. The message finishes a sentence about the function."""
+
+    def __init__(self, message: str, details: str = "", is_outage: bool = False, text: str = "") -> None:
+        super().__init__(message)
+        self.details = details  # the traceback
+        self.is_outage = is_outage
+        self.text = text  # the exception alone, as a model is told of it
+
+    @property
+    def cause(self) -> str:
+        """The message as a clause that can stand alone."""
+        message = str(self)
+        if message.startswith("failed ("):
+            return message.removeprefix("failed (").removesuffix(")")
+        return message.removeprefix("raised ") if message.startswith("raised ") else f"it {message}"
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        message = f"failed ({error})" if isinstance(error, UserError) else f"raised {described(error)}"
+        details = "".join(traceback.format_exception(error))
+        return cls(message, details, is_outage(error), f"{type(error).__name__}: {error}")
+
+
+class Overtime(Failure):
+    """It did not return within the time limit."""
+
+    @classmethod
+    def after(cls, seconds: float | None) -> "Overtime":
+        return cls(f"did not finish in {seconds:g} s")
+
+
+class Died(Failure):
+    """Its process ended, with no other call under way."""
+
+
+class Lost(Failure):
+    """Its process ended, perhaps through another call's fault."""
+
+
+class Unattributed(Failure):
+    """A call on several episodes has failed, and nothing shows that this one's reply is the cause."""
 
 
 class EpisodeError(UserError):
-    """An environment or a reward has failed. A run can go on without the episodes concerned."""
+    """An environment or a reward has failed on some episodes. A run can go on."""
 
-    def __init__(self, message: str, details: str = "") -> None:
-        super().__init__(message)
-        self.details = details  # the traceback
-        self.outcomes: list[Score | EpisodeError] | None = None  # for each episode of a batch, once that is known
+    def __init__(self, message: str, details: str = "", outcome: Outcome = Outcome.BROKE_CHECKER) -> None:
+        super().__init__(printable(masked(message)))
+        self.details = printable(masked(details))  # the traceback
+        self.outcome = outcome
+        self.failure: Failure | None = None  # set where another try has yet to be made
 
     @classmethod
     def of(cls, error: BaseException, method: str, episodes: Sequence[Episode]) -> "EpisodeError":
         """For whatever `method` raised."""
         if isinstance(error, EpisodeError):
             return error
-        cause = str(error).rstrip(".") if isinstance(error, UserError) else described(error)
-        details = "".join(traceback.format_exception(error))
-        return cls(f"{method} failed on {tasks_of(episodes)}: {cause}.", details)
+        failure = Failure.of(error)
+        cause = failure.cause
+        advice = " Make it faster, or raise --data.time_limit." if isinstance(error, Overtime) else ""
+        message = f"{method} failed on {tasks_of(episodes)}: {cause.rstrip('.')}.{advice}"
+        made = cls(message, failure.details, outcome_of(failure))
+        made.failure = failure
+        return made
+
+
+def outcome_of(failure: Failure) -> Outcome:
+    if isinstance(failure, Unattributed):
+        return Outcome.NOT_JUDGED
+    return Outcome.SERVICE_FAILED if failure.is_outage or isinstance(failure, Lost) else Outcome.BROKE_CHECKER
 
 
 def tasks_of(episodes: Sequence[Episode]) -> str:
-    names = list(_by_task(episodes))
+    names = list(dict.fromkeys(str(episode.task.get("id")) for episode in episodes))
     return f"task {names[0]}" if len(names) == 1 else f"the batch of {len(names)} tasks that starts with {names[0]}"
 
 
-def _by_task(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
-    groups: dict[str, list[Episode]] = {}
-    for episode in episodes:
-        groups.setdefault(str(episode.task.get("id")), []).append(episode)
-    return groups
+def is_outage(error: BaseException) -> bool:
+    """Whether something that the code depends on has failed: a lost connection, a 429 or a 5xx."""
+    for cause in _causes(error):
+        if (status := _status_of(cause)) is not None:
+            return status >= 500 or status in _NOT_THE_REPLYS_FAULT
+        if isinstance(cause, BrokenPipeError | CalledProcessError):  # a program that a reply has ended
+            return False
+        if getattr(cause, "errno", None) in _UNREACHABLE or _is_socket_timeout(cause):
+            return True
+        names = {kind.__name__ for kind in type(cause).__mro__}
+        if names & _OUTAGES and "UnsupportedProtocol" not in names:
+            return True
+    return False
 
 
-def narrowed(error: EpisodeError, score_all: ScoreAll, episodes: Sequence[Episode]) -> EpisodeError:
-    """`score_all` has raised `error` on these episodes. Call it again on fewer, and fill in the `outcomes`.
-
-    Groups stay together where they can, since a reward may compare a group's replies.
-    """
-    if error.outcomes is not None:
-        return error
-    search = _Search(score_all)
-    groups = list(_by_task(episodes).values())
-    failures = [error] if len(groups) == 1 else [search.attempt(group) for group in groups]
-    for group, failure in zip(groups, failures, strict=True):
-        if failure:
-            search.split(group, failure)
-    first = next(filter(None, failures), error)
-    found = EpisodeError(str(first), first.details)
-    found.outcomes = [search.outcomes[id(episode)] for episode in episodes]
-    return found
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
+        error = inner or error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-class _Search:
-    """It gives up on a function that keeps hanging: all that is left then counts as failed."""
+def _status_of(error: BaseException) -> int | None:
+    places = [(error, "status_code"), (error, "status"), (getattr(error, "response", None), "status_code")]
+    statuses = (getattr(holder, name, None) for holder, name in places)
+    return next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None)
 
-    def __init__(self, score_all: ScoreAll) -> None:
-        self.score_all = score_all
-        self.outcomes: dict[int, Score | EpisodeError] = {}
-        self.slow_failures: list[EpisodeError] = []
 
-    def attempt(self, episodes: Sequence[Episode]) -> EpisodeError | None:
-        if len(self.slow_failures) >= MAX_SLOW_FAILURES:
-            return self.slow_failures[0]
-        start = time.monotonic()
-        try:
-            self.outcomes |= zip(map(id, episodes), self.score_all(episodes), strict=True)
-        except EpisodeError as error:
-            if time.monotonic() - start > SLOW_SECONDS:
-                self.slow_failures.append(error)
-            return error
-        return None
-
-    def split(self, group: list[Episode], failure: EpisodeError) -> None:
-        """Keep those episodes of a failed group that pass alone, if they then pass together."""
-        sound = [episode for episode in group if len(group) > 1 and not self.attempt([episode])]
-        if len(sound) > 1 and self.attempt(sound):
-            sound = []
-        self.outcomes |= dict.fromkeys(set(map(id, group)) - set(map(id, sound)), failure)
+def _is_socket_timeout(error: BaseException) -> bool:
+    """A checker's own alarm raises TimeoutError too, and that is the reply's doing."""
+    files = {PurePath(frame.f_code.co_filename).name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, TimeoutError) and bool(files & {"socket.py", "ssl.py", "client_reqrep.py"})

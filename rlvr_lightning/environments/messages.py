@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlvr_lightning.environments.cells import AnyCase, column_name
+from rlvr_lightning.environments.media import refuse_media
 from rlvr_lightning.errors import UserError, require
 
 Message = dict[str, Any]
@@ -129,8 +130,10 @@ def _text(content: Any, role: str) -> str:
     if all(isinstance(text, str) for text in texts):
         return "".join(map(str, texts))
     if role == "tool":
+        refuse_media(content, "A tool message")
         return json.dumps(content, ensure_ascii=False, default=str)
     kinds = {str(part.get("type")) for part in parts if isinstance(part, Mapping) and not part.get("text")} - {"None"}
+    refuse_media(content, f"A {role} message")
     what = f"has a part of type {min(kinds)}, and only text can be trained on" if kinds else "is not text"
     raise UserError(f"a {role} message's content {what}. Give it as a string.")
 
@@ -184,6 +187,11 @@ def shown(message: Mapping[str, Any]) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in function["arguments"].items())
         lines.append(f"malformed call: {call['text']}" if "error" in call else f"call: {function['name']}({arguments})")
     return "\n".join(filter(None, lines))
+
+
+def all_messages(row: Mapping[str, Any]) -> list[Message]:
+    """Those of a logged episode, with the conversations that came before its last."""
+    return [message for conversation in (*row.get("earlier", ()), row["messages"]) for message in conversation]
 
 
 def transcript(messages: Sequence[Message], turn_rewards: Sequence[float] = ()) -> str:

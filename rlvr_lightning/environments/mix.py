@@ -88,6 +88,12 @@ class Mix(Environment):
     def guess(self, task: Task, replies: list[str], rng: random.Random) -> str:
         return self.part_for(task).guess(task, replies, rng)
 
+    def _reward_parts(self) -> list[Any]:
+        return [{name: part._reward_parts() for name, part in self.environments.items()}]
+
+    def _verdict_parts(self) -> list[Any]:
+        return [{name: part._verdict_parts() for name, part in self.environments.items()}]
+
     def examine(self, play: Play) -> tuple[dict[str, float], dict[str, list[dict[str, Any]]]]:
         metrics: dict[str, float] = {}
         files: dict[str, list[dict[str, Any]]] = {}
@@ -98,10 +104,16 @@ class Mix(Environment):
         return metrics, files
 
 
+def parts_of(environment: Environment) -> list[Environment]:
+    return list(environment.environments.values()) if isinstance(environment, Mix) else [environment]
+
+
 def labelled(task: Task, score: Score) -> Score:
-    """A part's metrics go under its name. `accuracy` is also averaged over all."""
+    """A part's metrics go under its name. `accuracy` is also averaged over all parts' tasks."""
     own = {f"{task[PART]}/{name}": value for name, value in {**score.metrics, "reward": score.reward}.items()}
-    return Score(score.reward, own | {name: score.metrics[name] for name in ["accuracy"] if name in score.metrics})
+    return Score(
+        score.reward, own | {"accuracy": score.metrics.get("accuracy", score.metrics.get("win", score.reward) >= 1)}
+    )
 
 
 def _of_part(name: str, task: Task) -> Task:
@@ -112,6 +124,7 @@ def _of_part(name: str, task: Task) -> Task:
 def _play_as(name: str, play: Play, episodes: list[Episode]) -> list[Episode]:
     played = play([replace(episode, task={**episode.task, PART: name}) for episode in episodes])
     for episode in played:
-        own = {key.removeprefix(f"{name}/"): value for key, value in episode.score.metrics.items()}
+        metrics = episode.score.metrics
+        own = {key.removeprefix(f"{name}/"): value for key, value in metrics.items() if key != "accuracy"}
         episode.score = Score(episode.score.reward, own)
     return played

@@ -1,28 +1,35 @@
 """Replies to given prompts, judged by reward functions."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from rlvr_lightning.environments.base import Environment, Episode, Message, Score, Task, Turn, World
-from rlvr_lightning.environments.cells import AnyCase, find_column
-from rlvr_lightning.environments.failures import EpisodeError, narrowed, tasks_of
+from rlvr_lightning.environments.base import Environment, Episode, Message, Outcome, Score, Task, Turn, World
+from rlvr_lightning.environments.blame import Batch, Judging
+from rlvr_lightning.environments.cells import AnyCase, column_name, find_column
+from rlvr_lightning.environments.failures import Died, EpisodeError, Failure, Lost, Overtime, outcome_of, tasks_of
+from rlvr_lightning.environments.hosting import Functions
+from rlvr_lightning.environments.media import refuse_media_columns
 from rlvr_lightning.environments.messages import EMPTY, holds_messages, is_prefilled, read_messages
-from rlvr_lightning.environments.rewards.calling import Progress, Result, Sample
-from rlvr_lightning.environments.rewards.loading import load_rewards
+from rlvr_lightning.environments.rewards.calling import Needs, Result, Sample
 from rlvr_lightning.environments.tools import MAX_TURNS, Toolbox, ToolWorld
-from rlvr_lightning.environments.user_code import UserCode
-from rlvr_lightning.environments.worker import Failure, Overtime, Worker
+from rlvr_lightning.environments.workers.pool import Home
+from rlvr_lightning.environments.workers.runner import Runner
 from rlvr_lightning.errors import UserError, log, printable, require
+from rlvr_lightning.privacy.keys import remember_keys
+from rlvr_lightning.privacy.variables import VARIABLE, expanded, map_values
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
-UNSHOWN_COLUMNS = ("system", "system_prompt", "tools")  # which a user may take for a part of the prompt
+SYSTEM_COLUMNS = ("system_prompt", "system")
 TIME_LIMIT = 120.0
+
+Verdict = Score | EpisodeError | None
+"""None if the episode is not judged."""
 
 
 class Prompts(Environment):
     """A task holds a `prompt` and the row's other `columns`. `PromptDataModule` describes the arguments."""
-
-    also_given: Sequence[str] = ()  # further arguments that the rewards get
 
     def __init__(
         self,
@@ -32,10 +39,18 @@ class Prompts(Environment):
         prompt_column: str | None = None,
         conversational: bool = False,
         time_limit: float | None = TIME_LIMIT,
-        code: UserCode | None = None,
+        workers: int = 1,
+        tools: Sequence[Any] = (),
+        factories: Mapping[str | None, Any] | None = None,
     ) -> None:
         require(time_limit is None or 0 < time_limit <= 86400, "--data.time_limit must be 0 to 86400 s, or null.")
-        self.rewards = load_rewards(rewards, code or UserCode(), self.also_given)
+        if VARIABLE.search(repr(rewards)):  # as a checkpoint's hyper-parameters have them
+            rewards = map_values(rewards, expanded, ("data", "rewards"))
+        remember_keys(rewards)
+        self.time_limit = time_limit
+        self.runner = Functions(rewards, tools, factories or {}).runner(workers, in_trainer=time_limit is None)
+        self.rewards: list[Needs] = self.runner.ask("needs")
+        self.used_columns = {column_name(name) for reward in self.rewards for name in reward.parameters}
         names = [reward.name for reward in self.rewards]
         self.true_score = names[0] if true_score is None and len(names) == 1 else true_score
         require(self.true_score in names, f"Set --data.true_score to the reward that picks best.ckpt: one of {names}.")
@@ -43,8 +58,7 @@ class Prompts(Environment):
         self.system_prompt = system_prompt
         self.conversational = conversational
         self.prompt_columns = (prompt_column,) if prompt_column else PROMPT_COLUMNS
-        self.progress: Callable[[], Progress] = Progress
-        self.worker = Worker(_Caller(self.rewards), time_limit)
+        self.trainer_state: Callable[[], SimpleNamespace] = partial(SimpleNamespace, global_step=0, max_steps=0)
         self._told: set[str] = set()
 
     def parse_task(self, row: dict[str, Any]) -> Task:
@@ -52,14 +66,14 @@ class Prompts(Environment):
         columns = task["columns"]
         for reward in self.rewards:
             reward.check(columns)
-        for name in UNSHOWN_COLUMNS:
-            if columns.get(name) not in EMPTY:
-                fix = "Name the functions in --data.tools" if name == "tools" else "Put it in the prompt's messages"
-                self._warn_once(name, f"The column {name!r} goes to the rewards, and not to the model. {fix}.")
+        if columns.get("tools") not in EMPTY and not isinstance(self, ToolPrompts):
+            fix = "Name the functions in --data.tools"
+            self._warn_once("tools", f"The column 'tools' goes to the rewards, and not to the model. {fix}.")
         return task
 
     def unscored_task(self, row: dict[str, Any]) -> Task:
         """A row's task, even if it lacks what the rewards need."""
+        refuse_media_columns(row, self.used_columns)
         prompt = self.prompt_of(row)
         columns = AnyCase({name: value for name, value in row.items() if name != "prompt"})
         return {"prompt": _messages(prompt) if self.conversational else prompt, "columns": columns}
@@ -72,19 +86,58 @@ class Prompts(Environment):
         return prompt.strip() if isinstance(prompt, str) else "\n".join(m["content"].strip() for m in prompt)
 
     def start(self, task: Task) -> list[Message]:
-        return opening_messages(task["prompt"], self.system_prompt)
+        return opening_messages(task["prompt"], system_of(task["columns"], self.used_columns) or self.system_prompt)
 
     def score(self, task: Task, replies: list[str]) -> Score:
         return self.score_all([Episode(task, turns=[Turn([], reply) for reply in replies])])[0]
 
     def score_all(self, episodes: Sequence[Episode]) -> list[Score]:
-        try:
-            return self.score_batch(episodes)
-        except EpisodeError as error:  # a call covers many tasks, so find the one at fault
-            raise narrowed(error, self.score_batch, episodes) from error
+        """The first failure is raised. `judge` tells each episode's own outcome."""
+        verdicts = self.judge(episodes)
+        if error := next((each for each in verdicts if isinstance(each, EpisodeError)), None):
+            raise error
+        return [each if isinstance(each, Score) else Score(0.0, {"accuracy": False}) for each in verdicts]
 
-    def score_batch(self, episodes: Sequence[Episode]) -> list[Score]:
-        return self.score_samples(episodes, [self.sample_of(episode) for episode in episodes], self.worker)
+    def judge(self, episodes: Sequence[Episode], key: int | None = None, home: Home | None = None) -> list[Verdict]:
+        """Plain rewards run in order, and then the async ones together. `key` names a factory's object."""
+        samples = list(map(self.sample_of, episodes))
+        state = self.trainer_state()
+
+        def submit(place: int, batch: Batch) -> Callable[[], Any]:
+            arguments = place, [samples[index] for index in batch], state, key
+            future = self.runner.submit("reward", *arguments, seconds=self.time_limit, home=home)
+            return partial(self.runner.result, future, self.time_limit)
+
+        def start(place: int) -> Judging:
+            is_per_reply = self.rewards[place].is_per_reply
+            return Judging(partial(submit, place), episodes, self.runner.workers, is_per_reply, home is None)
+
+        places = range(len(self.rewards))
+        found = {place: self._results(place, start(place)) for place in places if not self.rewards[place].is_async}
+        under_way = {place: start(place) for place in places if self.rewards[place].is_async}
+        found |= {place: self._results(place, judging) for place, judging in under_way.items()}
+        return self._verdicts(episodes, [found[place] for place in places], home)
+
+    def _results(self, place: int, judging: Judging) -> list[Result | Failure]:
+        results = judging.results()
+        if judging.split_by is None:
+            return results
+        name = self.rewards[place].name
+        self._warn_once(
+            f"split {name}",
+            f"The reward {name} {judging.split_by} on a whole set, so it got one reply at a time, and its "
+            f"log_metric is left out. {self._advice(judging.split_by)}",
+        )
+        return [each._replace(of_batch={}) if isinstance(each, Result) else each for each in results]
+
+    def _runners(self) -> list[Runner]:
+        return [self.runner]
+
+    def _reward_parts(self) -> list[Any]:
+        return [self.runner.ask("get_digest"), self.true_score, self.system_prompt, self.conversational, self.max_turns]
+
+    def _verdict_parts(self) -> list[Any]:
+        return [self.runner.ask("get_digest", self.true_score)]
 
     def sample_of(self, episode: Episode) -> Sample:
         """What a reward function is told of an episode."""
@@ -96,41 +149,49 @@ class Prompts(Environment):
             continue
         completion = [*earlier, last.message or {"role": "assistant", "content": reply}]
         ids = [token for turn in episode.turns for token in turn.ids]
-        return Sample(episode.task["prompt"], reply, ids, episode.task["columns"], completion)
+        return Sample(episode.task["prompt"], reply, ids, episode.task["columns"], completion, last.text, last.cut_off)
 
-    def score_samples(self, episodes: Sequence[Episode], samples: list[Sample], worker: Worker) -> list[Score]:
-        results = []
-        for place, reward in enumerate(self.rewards if episodes else ()):
-            try:
-                results.append(worker(place, samples, self.progress()))
-            except Failure as failure:
-                message = f"The reward {reward.name} {failure} on {tasks_of(episodes)}. {self._advice(failure)}"
-                raise EpisodeError(printable(message), failure.details) from failure
-        return [self._combine(episode, parts) for episode, *parts in zip(episodes, *results, strict=True)]
+    def _verdicts(self, episodes: Sequence[Episode], found: list[list[Any]], home: Home | None) -> list[Verdict]:
+        # A reward that returns None must not beat what it gives the others of the group.
+        floors: dict[tuple[str, int], float] = {}
+        for place, (reward, results) in enumerate(zip(self.rewards, found, strict=True)):
+            for episode, result in zip(episodes, results, strict=True):
+                if isinstance(result, Result) and result.value is not None:
+                    key = str(episode.task.get("id")), place
+                    floors[key] = min(floors.get(key, 0.0), reward.weight * result.value)
+        verdicts: list[Verdict] = []
+        for episode, *results in zip(episodes, *found, strict=True):
+            failed = [(r, each) for r, each in zip(self.rewards, results, strict=True) if isinstance(each, Failure)]
+            own = [floors.get((str(episode.task.get("id")), place), 0.0) for place in range(len(results))]
+            verdicts.append(self._error(episode, failed, home) if failed else self._combine(results, own))
+        return verdicts
+
+    def _error(self, episode: Episode, failed: list[tuple[Needs, Failure]], home: Home | None) -> EpisodeError:
+        reward, failure = min(failed, key=lambda pair: outcome_of(pair[1]) is not Outcome.BROKE_CHECKER)
+        message = f"The reward {reward.name} {failure} on {tasks_of([episode])}. {self._advice(failure)}"
+        error = EpisodeError(message.rstrip(), failure.details, outcome_of(failure))
+        error.failure = failure if home and isinstance(failure, Died | Lost) else None  # its object is gone
+        return error
 
     def _advice(self, failure: Failure) -> str:
         if isinstance(failure, Overtime):
             return "Make it faster, or raise --data.time_limit."
         if "string indices" in str(failure) and not self.conversational:
             return "If it expects lists of messages, set --data.conversational true."
-        if "forked subprocess" in str(failure):
-            return "To use a GPU in a reward, set --data.time_limit null."
-        return "It must return a number, or None, for each completion."
+        return "" if failure.is_outage else "It must return a number, or None, for each completion."
 
-    def _combine(self, episode: Episode, results: list[Result]) -> Score:
+    def _combine(self, results: list[Result], floors: list[float]) -> Score | None:
+        if all(result.value is None for result in results):
+            return None
         total = 0.0
-        metrics = {}
-        for reward, (value, extras) in zip(self.rewards, results, strict=True):
-            metrics.update({f"extra/{name}": extra for name, extra in extras.items()})
+        metrics: dict[str, float | bool] = {"accuracy": False}
+        for reward, (value, extras, of_batch), floor in zip(self.rewards, results, floors, strict=True):
+            metrics.update({f"extra/{name}": extra for name, extra in (of_batch | extras).items()})
+            total += floor if value is None else reward.weight * value
             if value is not None:
-                total += reward.weight * value
                 metrics[f"reward/{reward.name}"] = value
                 if reward.name == self.true_score:
                     metrics["accuracy"] = value >= 1
-        if all(result.value is None for result in results):
-            self._warn_once(
-                "none", f"Every reward returned None on task {episode.task.get('id')}. Such replies earn 0."
-            )
         return Score(total, metrics)
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -144,24 +205,12 @@ class ToolPrompts(Prompts):
 
     def __init__(self, tools: Sequence[Any], max_turns: int | None = None, **settings: Any) -> None:
         require(max_turns is None or max_turns >= 1, "--data.max_turns must be at least 1.")
-        code = settings.setdefault("code", UserCode())
-        super().__init__(**settings)
-        self.toolbox = Toolbox(tools, code=code)
+        super().__init__(tools=tools, **settings)
+        self.toolbox = Toolbox(self.runner)
         self.max_turns = max_turns or MAX_TURNS
-        self._told.add("tools")
 
     def open(self, task: Task) -> World:
         return ToolWorld(self, task, self.toolbox)
-
-
-class _Caller:
-    """Holds the rewards apart from the environment, so that dropping the environment ends its worker at once."""
-
-    def __init__(self, rewards: Sequence[Callable[..., list[Result]]]) -> None:
-        self.rewards = rewards
-
-    def __call__(self, place: int, samples: list[Sample], progress: Progress) -> list[Result]:
-        return self.rewards[place](samples, progress)
 
 
 def read_prompt(row: dict[str, Any], columns: Sequence[str]) -> str | list[Message]:
@@ -178,6 +227,12 @@ def read_prompt(row: dict[str, Any], columns: Sequence[str]) -> str | list[Messa
         require(len(messages) > 1, "the prompt is only an assistant message. Put a user message first.")
         require("tool_calls" not in messages[-1], "the prompt ends with a tool call. Add the tool's result.")
     return messages
+
+
+def system_of(row: Mapping[str, Any], used: Collection[str] = ()) -> str | None:
+    """A row's own system prompt. A column that the user's code asks for by name is that code's."""
+    column = find_column(row, *(name for name in SYSTEM_COLUMNS if name not in used))
+    return row[column] if column and isinstance(row[column], str) and row[column].strip() else None
 
 
 def opening_messages(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:

@@ -1,12 +1,13 @@
 """Running a model's Python inside bubblewrap. This is the only place where model text is executed."""
 
+import asyncio
 import os
 import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -116,17 +117,17 @@ def _run(code: str, tests: str, limits: tuple[int, int, int], seconds: float) ->
     return Ran(status == 0 and secret in output, (output.replace(secret, "") if secret else output) + ending)
 
 
-def python_tool(sandbox: Sandbox | None = None) -> Callable[[str], str]:
+def python_tool(sandbox: Sandbox | None = None) -> Callable[[str], Awaitable[str]]:
     """The tool `run_python`. Each call starts afresh."""
     chosen = sandbox or Sandbox()
 
-    def run_python(code: str) -> str:
+    async def run_python(code: str) -> str:
         """Run a Python program, and return what it prints.
 
         Args:
             code: The program. It may import the standard library.
         """
-        return chosen.run(code).output
+        return (await asyncio.to_thread(chosen.run, code)).output
 
     return run_python
 

@@ -1,81 +1,45 @@
 """Tasks in which the model may call Python functions."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rlvr_lightning.environments.background import resolved
-from rlvr_lightning.environments.base import Environment, Feedback, Message, Task, World
-from rlvr_lightning.environments.sandbox import READY_MADE_TOOLS
-from rlvr_lightning.environments.user_code import Named, UserCode
-from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.environments.base import Environment, Feedback, Message, Task, Workload, World
+from rlvr_lightning.environments.failures import Died, Failure, Lost, Overtime
+from rlvr_lightning.environments.hosting import Functions, cut
+from rlvr_lightning.environments.lanes import current_clock
+from rlvr_lightning.environments.user_code import Named
+from rlvr_lightning.environments.workers.pool import Home
+from rlvr_lightning.environments.workers.runner import Runner
+from rlvr_lightning.errors import printable, require
+from rlvr_lightning.privacy.keys import masked
 
 MAX_TURNS = 8
 MAX_OUTPUT = 4000  # characters
 
 
 class Toolbox:
-    """Plain or async functions, with the schemas that transformers reads from their signatures and docstrings."""
+    """A runner's tools, with the schemas that transformers reads from their signatures and docstrings."""
 
-    def __init__(self, entries: Sequence[Any], max_output: int = MAX_OUTPUT, code: UserCode | None = None) -> None:
-        require(isinstance(entries, list | tuple), "Give the tools as a list, such as '[tools.py:add]'.")
+    def __init__(self, runner: Runner, max_output: int = MAX_OUTPUT) -> None:
         require(max_output >= 1, "The limit on a tool's output must be at least 1 character.")
-        code = code or UserCode()
-        functions = [_load(entry, code) for entry in entries]
-        self.schemas = [_schema(function) for function in functions]
-        names = [schema["function"]["name"] for schema in self.schemas]
-        require(len(set(names)) == len(names), f"The tools' names repeat: {names}. Rename one.")
-        self.functions = dict(zip(names, functions, strict=True))
+        self.runner = runner
         self.max_output = max_output
-
-    def answer(self, call: Mapping[str, Any]) -> tuple[Message, bool]:
-        """The tool message for one call, and whether it reports an error."""
-        name = call["function"]["name"]
-        failed = True
-        if "error" in call:
-            text = f"Error: the call is malformed: {call['error']}"
-        elif name not in self.functions:
-            text = f"Error: there is no tool {name!r}. The tools are: {', '.join(self.functions)}."
-        else:
-            try:
-                text = str(resolved(self.functions[name](**call["function"]["arguments"])))
-                failed = False
-            except Exception as error:
-                text = f"Error: {type(error).__name__}: {error}"
-        return tool_message(call, text, self.max_output), failed
+        runner.ask("check_schemas")
+        self.schemas = runner.ask("schemas")
 
 
-def tool_message(call: Mapping[str, Any], text: str, max_output: int = MAX_OUTPUT) -> Message:
-    if len(text) > max_output:
-        text = f"{text[:max_output]}\n[cut: {len(text) - max_output} more characters]"
+def tool_message(call: Mapping[str, Any], text: str) -> Message:
     message = {"role": "tool", "name": call["function"]["name"], "content": text.encode(errors="replace").decode()}
     return message | ({"tool_call_id": call["id"]} if "id" in call else {})
-
-
-def _load(entry: Any, code: UserCode) -> Callable[..., Any]:
-    if isinstance(entry, str) and entry in READY_MADE_TOOLS:
-        return READY_MADE_TOOLS[entry]()
-    return code.load(entry, "tool")
-
-
-def _schema(function: Callable[..., Any]) -> dict[str, Any]:
-    from transformers.utils import get_json_schema
-
-    try:
-        require(inspect.isroutine(function), "it is not a function")
-        return get_json_schema(function)
-    except Exception as error:
-        raise UserError(
-            f"Cannot describe the tool {getattr(function, '__name__', function)}: {brief(error)}. "
-            "Give it type hints, and a docstring with an `Args:` line for each argument."
-        ) from error
 
 
 class ToolWorld(World):
     """Runs each reply's calls, in order. A reply with none goes to the environment's `respond`."""
 
     is_scored_by_environment = True
+    key: int | None = None  # of the episode's own object, if it has one
+    home: Home | None = None
 
     def __init__(self, environment: Environment, task: Task, toolbox: Toolbox) -> None:
         self.environment = environment
@@ -83,21 +47,45 @@ class ToolWorld(World):
         self.toolbox = toolbox
         self.tools = toolbox.schemas
         self.replies: list[str] = []
-        self.calls = 0
-        self.errors = 0
+        self.workload = Workload()
 
     def start(self) -> list[Message]:
         return self.environment.start(self.task)
 
     def act(self, reply: Message) -> Feedback:
         self.replies = [*self.replies, reply["content"]]
-        answers = [self.toolbox.answer(call) for call in reply.get("tool_calls", ())]
-        self.calls += len(answers)
-        self.errors += sum(failed for _, failed in answers)
-        messages = [message for message, _ in answers]
+        messages = [tool_message(call, self._answer(call)) for call in reply.get("tool_calls", ())]
         if not messages and (text := self.environment.respond(self.task, self.replies)) is not None:
             messages = [{"role": "user", "content": text}]
-        return Feedback(messages, done=not messages, metrics={"tool_calls": self.calls, "tool_errors": self.errors})
+        metrics: dict[str, float] = {"tool_calls": self.workload.tool_calls, "tool_errors": self.workload.tool_errors}
+        return Feedback(messages, done=not messages, metrics=metrics)
+
+    def _answer(self, call: Mapping[str, Any]) -> str:
+        """An exception goes back to the model. A tool that hangs, or ends its process, costs the episode."""
+        name = call["function"]["name"]
+        names = [schema["function"]["name"] for schema in self.tools]
+        self.workload.tool_calls += 1
+        if "error" in call:
+            return self._error(f"the call is malformed: {call['error']}")
+        if name not in names:
+            return self._error(f"there is no tool {name!r}. The tools are: {', '.join(names)}.")
+        arguments = name, call["function"]["arguments"], self.toolbox.max_output, self.key
+        try:
+            text, seconds = self.toolbox.runner.call(
+                "tool", *arguments, seconds=current_clock().seconds, home=self.home
+            )
+        except (Overtime, Died, Lost) as failure:
+            raise type(failure)(f"called the tool {name}, which {failure}") from None
+        except Failure as failure:
+            return self._error(masked(failure.text or str(failure)), masked(failure.details))
+        self.workload.plain_seconds += seconds
+        return text
+
+    def _error(self, text: str, details: str = "") -> str:
+        text = cut(f"Error: {text}", self.toolbox.max_output)
+        self.workload.tool_errors += 1
+        self.workload.first_tool_error = self.workload.first_tool_error or printable(details or text)
+        return text
 
 
 class ToolEnvironment(Environment):
@@ -122,12 +110,18 @@ class ToolEnvironment(Environment):
         self.max_turns = self.max_turns if max_turns is None else max_turns
         self.max_output = self.max_output if max_output is None else max_output
         require(self.max_turns >= 1, "max_turns must be at least 1.")
-        self.toolbox = Toolbox(self.tools, self.max_output)
+        self.toolbox = Toolbox(Functions(tools=self.tools).runner(), self.max_output)
 
     @cached_property
     def toolbox(self) -> Toolbox:
         """For a subclass whose `__init__` does not call ours."""
-        return Toolbox(self.tools, self.max_output)
+        return Toolbox(Functions(tools=self.tools).runner(), self.max_output)
+
+    def _runners(self) -> list[Runner]:
+        return [self.toolbox.runner] if self.toolbox.schemas else []
+
+    def _reward_parts(self) -> list[Any]:
+        return [self, self.toolbox.runner.ask("get_digest")]
 
     def open(self, task: Task) -> World:
         return ToolWorld(self, task, self.toolbox)

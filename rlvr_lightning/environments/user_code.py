@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import pkgutil
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -17,9 +18,15 @@ if TYPE_CHECKING:
 else:  # what the command line's parser sees: under Callable or Any it would import what a config names
     Named = str
 
+_MADE_UP = re.compile(r"_user_code_\w+")
+
 
 class UserCode:
     """Loads each file once, so that the rewards and tools of one file share its globals."""
+
+    imports_by_name = False
+    """Set in a worker. Where `import name` finds the same file, that is used: neighbours and child processes then
+    get the same module. In the training process it would hide an edit from the next run."""
 
     def __init__(self) -> None:
         self._files: dict[Path, ModuleType] = {}
@@ -55,17 +62,31 @@ def cause_of(error: BaseException) -> str:
 
 def _run_file(path: Path) -> ModuleType:
     _allow_imports_from(path.parent)
-    spec = importlib.util.spec_from_file_location(f"{_package_of(path.parent)}.{path.stem.replace('.', '_')}", path)
+    if UserCode.imports_by_name and _is_found_by_name(path):
+        return importlib.import_module(path.stem)
+    spec = importlib.util.spec_from_file_location(f"{package_of(path.parent)}.{path.stem.replace('.', '_')}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _package_of(folder: Path) -> str:
+def _is_found_by_name(path: Path) -> bool:
+    if not path.stem.isidentifier() or path.stem == "__main__" or re.search(rb"(?m)^\s*from\s+\.", path.read_bytes()):
+        return False
+    spec = importlib.util.find_spec(path.stem)
+    return bool(spec and spec.origin and Path(spec.origin).resolve() == path)
+
+
+def folders_of_files() -> list[Path]:
+    """Those that have a made-up package."""
+    return [Path(module.__path__[0]) for name, module in list(sys.modules.items()) if _MADE_UP.fullmatch(name)]
+
+
+def package_of(folder: Path) -> str:
     """A made-up package, so that a file's relative imports find its neighbours, and those of the packages above."""
     if (folder / "__init__.py").is_file() and folder.name.isidentifier():
-        return f"{_package_of(folder.parent)}.{folder.name}"
+        return f"{package_of(folder.parent)}.{folder.name}"
     name = f"_user_code_{derive(str(folder)):x}"
     if name not in sys.modules:
         sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))

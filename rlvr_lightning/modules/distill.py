@@ -72,6 +72,8 @@ class Distill(PolicyGradient):
         require(teacher_name_or_path or hint, "Distill needs --model.teacher_name_or_path, --model.hint, or both.")
         require(reward_weight >= 0, "--model.reward_weight must be 0 or more.")
         require(not reward_weight or group_size > 1, "Rewards are compared within a group. Raise --model.group_size.")
+        if not reward_weight:
+            self.refuse_overrides(Distill, dict.fromkeys(["rewards", "advantages"], "token_advantages"))
         self.teacher_name_or_path = teacher_name_or_path and str(teacher_name_or_path)
         self.hint = hint
         self.reward_weight = reward_weight

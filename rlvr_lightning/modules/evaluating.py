@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 
 from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
 from rlvr_lightning.environments import Episode
-from rlvr_lightning.rollout.metrics import HIGH, LOW
+from rlvr_lightning.rollout.metrics import ASIDES
 
 
 class Interrupted(Exception):
@@ -28,7 +28,7 @@ class EvaluationPlan:
 
 
 def log_scores(module: LightningModule, split: str, metrics: dict[str, float]) -> None:
-    """Log each as `split/name`. The bounds of intervals reach the callbacks, and get no curve."""
+    """Log each as `split/name`. Counts and the bounds of intervals reach the callbacks, and get no curve."""
     values = {f"{split}/{name}": value for name, value in metrics.items()}
     if module.trainer.state.fn == "fit":
         values["step"] = module.global_step  # Lightning files the others under it
@@ -36,7 +36,7 @@ def log_scores(module: LightningModule, split: str, metrics: dict[str, float]) -
         module.log(
             name,
             torch.tensor(value, dtype=torch.float64, device=module.device),
-            logger=not name.startswith((f"{split}/{LOW}", f"{split}/{HIGH}")),
+            logger=not name.startswith(tuple(f"{split}/{aside}" for aside in ASIDES)),
             sync_dist=True,
             reduce_fx="max",  # every rank has the same value, which a mean might round
         )

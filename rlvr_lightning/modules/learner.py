@@ -24,7 +24,7 @@ from rlvr_lightning.engine.sharding import gathered, local
 from rlvr_lightning.engine.vision import tower_parameters
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import log, memory_advice, require
-from rlvr_lightning.modules import loops
+from rlvr_lightning.modules import loops, trainer_flags
 from rlvr_lightning.modules.first_release import FirstReleaseNames
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.modules.muon import embeddings
@@ -33,7 +33,6 @@ from rlvr_lightning.modules.step import OptimizerStep
 from rlvr_lightning.modules.strategy import FullySharded
 
 MAX_SKIPPED = 5
-LIGHTNING_MAX_EPOCHS = 1000  # its value for "unset"
 
 AnyBatch = TypeVar("AnyBatch")
 
@@ -180,12 +179,17 @@ class Learner(FirstReleaseNames, ModelModule):
 
     def log_step(self, metrics: dict[str, float], **outputs: Any) -> dict[str, Any]:
         """Log each metric as `train/{name}`, and return what `on_train_batch_end` gets: `metrics`, and `outputs`."""
-        self._seconds["step"] = time.perf_counter() - self._started
+        self._seconds["step"] = self.step_seconds
         metrics = metrics | {f"time/{phase}": seconds for phase, seconds in self._seconds.items()}
         named = {f"train/{name}": float(value) for name, value in self._with_added_metrics(metrics).items()}
         for name, value in {**named, "step": self.global_step}.items():  # Lightning files the others under `step`
             self.log(name, torch.tensor(value, dtype=torch.float64))
         return {"metrics": named, **outputs}
+
+    @property
+    def step_seconds(self) -> float:
+        """Since this step began."""
+        return time.perf_counter() - self._started
 
     def rate(self, step: int) -> float:
         """The learning rate of a step, counted from 0."""
@@ -289,18 +293,16 @@ class Learner(FirstReleaseNames, ModelModule):
             "--trainer.val_check_interval is the number of steps between evaluations. Give a whole number above 0.",
         )
         require(trainer.max_steps != 0, "--trainer.max_steps must be at least 1. To score a model, use validate.")
-        require(
-            trainer.max_steps > 0 or trainer.max_epochs in (-1, LIGHTNING_MAX_EPOCHS),
-            "Runs are counted in steps, not epochs. Set --trainer.max_steps.",
-        )
+        trainer_flags.count_in_steps(trainer, self.data)
         require(
             not (self._is_sharded and self.optimizer_name.startswith("bitsandbytes")),
             "8-bit optimizers cannot be sharded. Use --trainer.strategy ddp, or another --model.optimizer.",
         )
         # A bad name or argument fails now, before the model loads.
         build_optimizer(self.optimizer_name, self._optimizer_settings, [torch.zeros(2, 2, requires_grad=True)])
-        # Lightning's default of 50 suits steps of milliseconds.
-        trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
+        is_given = ((self.config or {}).get("trainer") or {}).get("log_every_n_steps")
+        if trainer.log_every_n_steps == trainer_flags.LIGHTNING_LOG_INTERVAL and not is_given:  # type: ignore[attr-defined]
+            trainer.log_every_n_steps = 1  # type: ignore[attr-defined]  # its default suits steps of milliseconds
 
     @property
     def _optimizer_settings(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from rlvr_lightning import __version__
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.engine import adapters, allocator, blueprint, loading, sharding, vision
 from rlvr_lightning.engine.budget import Budget, budget_of
+from rlvr_lightning.engine.fingerprints import require_same_weights, weights_digest
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.ranks import failing_together, from_all_ranks
 from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
@@ -32,7 +33,7 @@ from rlvr_lightning.engine.tree.walk import checkpoint_layers
 from rlvr_lightning.environments import Environment, Episode, Message, Task
 from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.errors import UserError, brief, memory_advice, require
-from rlvr_lightning.modules import loops
+from rlvr_lightning.modules import loops, trainer_flags
 from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
 from rlvr_lightning.modules.playing import Share, play_share
 from rlvr_lightning.modules.strategy import (
@@ -41,12 +42,24 @@ from rlvr_lightning.modules.strategy import (
     hide_from_ddp,
     share_of,
 )
+from rlvr_lightning.privacy.keys import holds_key
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.evaluation import Evaluation, evaluate, sample_pass_at_k
-from rlvr_lightning.rollout.limits import FailureWatch
 from rlvr_lightning.rollout.model_player import ModelPlayer
-from rlvr_lightning.runs.checkpoints import FORMAT, KEY, CheckpointFiles, plain_values, spec_of
+from rlvr_lightning.rollout.watch import FailureWatch
+from rlvr_lightning.runs.checkpoints import (
+    ARGUMENTS,
+    FORMAT,
+    KEY,
+    CheckpointFiles,
+    has_other_rewards,
+    plain_values,
+    spec_of,
+    stored_arguments,
+)
+
+KEEP_SCORES = ("GreedyEval", "CollapseWarnings", "EarlyStopping", "ModelCheckpoint")  # callbacks, in their state
 
 
 class ModelModule(LightningModule):
@@ -81,6 +94,9 @@ class ModelModule(LightningModule):
     temperature = 1.0  # of training
     max_lag = 0
 
+    unused_hooks: Mapping[str, str] = {}
+    """Inherited methods that this algorithm never calls, each with the one to override in its place."""
+
     def __init__(
         self,
         model_name_or_path: str,
@@ -104,6 +120,8 @@ class ModelModule(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
+        for kind in type(self).__mro__:
+            self.refuse_overrides(kind, vars(kind).get("unused_hooks", {}))
         require(max_new_tokens >= 1, "--model.max_new_tokens must be at least 1.")
         require(sample_batch_size >= 1, "--model.sample_batch_size must be at least 1.")
         require(lora_rank >= 0, "--model.lora_rank must be 0 (train all weights) or more.")
@@ -140,6 +158,19 @@ class ModelModule(LightningModule):
         self.record: dict[str, Any] | None = None
         """Our entry of a checkpoint about to be loaded, and its `state_dict`: a fully trained model needs no more."""
 
+    def refuse_overrides(self, algorithm: type, unused: Mapping[str, str]) -> None:
+        """A subclass that has its own step, or its own method in a hook's place, may call the hook itself."""
+        kind = type(self)
+        subclasses = [each for each in kind.__mro__ if each not in algorithm.__mro__]
+        defined = {
+            name for each in subclasses if not each.__module__.startswith("rlvr_lightning.") for name in vars(each)
+        }
+        for hook, other in unused.items():
+            require(
+                hook not in defined or defined & {other, "token_advantages", "assign_credit", "training_step"} - {hook},
+                f"{algorithm.__name__} does not use {hook}(), so {kind.__name__}'s has no effect. Override {other}().",
+            )
+
     @property
     def data(self) -> EnvironmentDataModule:
         """The trainer's DataModule."""
@@ -159,6 +190,7 @@ class ModelModule(LightningModule):
         return min(self.max_episode_tokens or positions, positions)
 
     def setup(self, stage: str) -> None:
+        trainer_flags.refuse_unused(self.trainer)
         strategy = self.trainer.strategy
         require(
             isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FullySharded)
@@ -232,6 +264,8 @@ class ModelModule(LightningModule):
         self.policy = Policy(model, self.has_value_head).to(device)
         network = self.policy.network
         self.chat = Chat(tokenizer, network.generation_config.eos_token_id, self.chat_template_kwargs)
+        unused = ", ".join(self.chat.template.unused_options)
+        require(self.record or not unused, f"The chat template has no {unused}. Mend --model.chat_template_kwargs.")
         self.chat.set_date(from_all_ranks(self.chat.date)[0] if trainer else self.chat.date)
         self._restore_date(self.record or {})
         self._describe(tokenizer)
@@ -268,6 +302,21 @@ class ModelModule(LightningModule):
             self._tower_left_out = has_tower and not vision.has_tower(self.policy.network.config)
             processor = vision.processor_files(name) if has_tower else {}
         self._blueprint = blueprint.describe(self.policy, tokenizer, processor)
+        self._digests = {} if self.record else {"base": weights_digest(name)}
+        if self.adapter and not self.record:
+            self._digests["adapter"] = weights_digest(self.adapter, is_adapter=True)
+        self._check_starting_weights(self.record or {})
+
+    def _check_starting_weights(self, record: Mapping[str, Any]) -> None:
+        """A checkpoint's adapter fits only the weights that it was trained on, and a KL term only the same start."""
+        known = {name: digest for name, digest in record.get("digests", {}).items() if name in ("base", "adapter")}
+        name = self.model_name_or_path
+        if self.lora_rank or self.adapter or self.needs_starting_weights():
+            require_same_weights(name, known.get("base"), "--model.model_name_or_path")
+            known["base"] = weights_digest(name)
+        if self.adapter and self.needs_starting_weights():
+            require_same_weights(self.adapter, known.get("adapter"), "--model.adapter", is_adapter=True)
+        self._digests |= known
 
     def _restore_date(self, record: Mapping[str, Any]) -> None:
         if "date" in record:
@@ -345,7 +394,7 @@ class ModelModule(LightningModule):
     ) -> list[Episode]:
         """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back.
 
-        Those on which the environment has failed have an `error`.
+        Each has its `outcome`.
         """
         player = self.player(temperature, max_new_tokens)
         if truncation != WHOLE:  # a subclass's own `player` need not know of it
@@ -396,7 +445,7 @@ class ModelModule(LightningModule):
 
         chunk = self.sample_batch_size * self.trainer.world_size  # a position costs much the same for few rows or many
         result = evaluate(
-            environment, play, tasks, plan.progress, chunk, self.data.limits.max_failed_share, self.failures
+            environment, play, tasks, plan.progress, chunk, self.data.limits, self.failures, self.is_fitting
         )
         if plan.samples:
             result.metrics |= sample_pass_at_k(partial(play, temperature=plan.temperature), tasks, plan.samples)
@@ -417,11 +466,15 @@ class ModelModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if hasattr(self, "chat"):
             self._restore_date(checkpoint.get(KEY, {}))
+            self._check_starting_weights(checkpoint.get(KEY, {}))
+        if self.is_fitting and has_other_rewards(checkpoint, self.data.reward_digest):
+            states = checkpoint["callbacks"]  # Lightning restores these next
+            checkpoint["callbacks"] = {key: states[key] for key in states if not key.startswith(KEEP_SCORES)}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for key in self.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY:
+        for section, key in ARGUMENTS.items():
             if key in checkpoint:
-                checkpoint[key] = plain_values(checkpoint[key])
+                checkpoint[key] = stored_arguments(checkpoint[key], section)
         environment = self.data.environment
         base = Path(self.model_name_or_path)
         checkpoint[KEY] = {
@@ -431,6 +484,8 @@ class ModelModule(LightningModule):
             "base": str(base.absolute()) if base.is_dir() else self.model_name_or_path,
             "trust_remote_code": bool(self.trust_remote_code),
             "blueprint": self._blueprint,
+            "digests": self._digests | self.data.digests,
+            "shares_dev": self.data.shares_dev_tasks,
             "origin": self._origin,
             "tower_left_out": self._tower_left_out,
             "date": self.chat.date.isoformat(),
@@ -448,7 +503,7 @@ class ModelModule(LightningModule):
             return []
         if not self.chat.template.has_calls:
             prompt = as_plain_text(prompt, prompt[0].get("tools", ()))
-        return self.chat.adapt(prompt)
+        return [] if any(holds_key(message["content"]) for message in prompt) else self.chat.adapt(prompt)
 
 
 class StopSampling(Callback):

@@ -12,8 +12,8 @@ import torch
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import Sampler
 from rlvr_lightning.environments import Environment, Episode, Task
-from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.lanes import Lane
+from rlvr_lightning.environments.lanes import Lane
+from rlvr_lightning.rollout import loop, scoring
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.model_player import ModelPlayer
 
@@ -31,17 +31,23 @@ def play_share(
     episodes: list[Episode],
     own: slice,
     limits: Limits,
+    scored: bool = True,
 ) -> Share:
     """Play and score `episodes[own]`. It tells no other rank of it, so any thread may do this."""
     with source as player:
         for episode in episodes:  # all ranks number the groups alike
             player.group_of(episode)
         before = player.sampler.computed
-        runs = loop.unroll(environment, player, episodes[own], limits, scored=True)
+        loop.unroll(environment, player, episodes[own], limits, scored=True)
         computed = player.sampler.computed - before
+    share = Share(episodes[own], computed)
+    return score_share(environment, share, limits) if scored else share
+
+
+def score_share(environment: Environment, share: Share, limits: Limits) -> Share:
     with _SCORING:
-        loop.finish(environment, runs)
-    return Share(episodes[own], computed)
+        scoring.score(environment, share.episodes, limits)
+    return share
 
 
 class Round(NamedTuple):

@@ -14,20 +14,23 @@ from torch import Tensor
 from rlvr_lightning.arguments import inherited
 from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.engine.reference import Reference
+from rlvr_lightning.engine.samplers import PlainSampler, TreeSampler
 from rlvr_lightning.engine.samplers.base import WHOLE, Sampler, Truncation
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.environments.prompt import Prompts
-from rlvr_lightning.errors import RunStopped, UserError, log, require
+from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.credit import checked_advantages
 from rlvr_lightning.modules.learner import Learner
-from rlvr_lightning.modules.playing import Lookahead, play_share
+from rlvr_lightning.modules.playing import Lookahead, Share, play_share, score_share
 from rlvr_lightning.modules.step import Credit, CreditedEpisode, Group, Rollout, Update, episodes_of, trace_of
 from rlvr_lightning.modules.step import equal_rewards as equal_rewards
 from rlvr_lightning.modules.tokens import MicroBatch, Tokens, k3, token_means
 from rlvr_lightning.rollout.loop import first_prompt
 from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.rollout.outcomes import for_training
+from rlvr_lightning.rollout.scoring import scores_in_workers
 from rlvr_lightning.seeds import derive
 
 MAX_LAG = 32
@@ -43,7 +46,7 @@ class PolicyGradient(Learner):
         entropy_bonus: The weight of the policy's exact entropy at each reply token.
         updates_per_step: Optimizer updates on each batch of groups.
         max_lag: How many steps sampling and the worlds may run ahead of the update.
-        importance_cap: With a lag, a token's loss is weighted by π_old / π_sampler, up to this.
+        importance_cap: With a lag or a server, a token's loss is weighted by π_old / π_sampler, up to this.
     """
 
     compares_episodes = True
@@ -115,8 +118,10 @@ class PolicyGradient(Learner):
         """Sample, credit, update, log. Callbacks get the step's `metrics`, `groups` and `advantages`."""
         rollout = self.roll_out(tasks)
         lag = {"lag": rollout.lag(self.global_step)} if self.max_lag else {}
-        credit = self.assign_credit(rollout)
+        credit = self.assign_credit(rollout) if rollout.groups else Credit([], [])
         update = self.update_policy(credit)
+        played = episodes_of(rollout.played)
+        self.failures.check_waiting(played[self._share_of(played)], self.step_seconds, self.data.workers)
         return self.log_step(
             rollout.metrics(update.tokens_trained) | update.metrics() | lag,
             groups=rollout.groups,
@@ -181,7 +186,7 @@ class PolicyGradient(Learner):
         measures = {"clip_share": self.clipped(tokens), "logprob_gap": (batch.old_logp - batch.sampled_logp).abs()}
         if value is not None and batch.value_target is not None:
             measures["value_error"] = (value - batch.value_target).square()
-        if self.max_lag:  # older weights wrote these tokens
+        if self.max_lag or self._samples_elsewhere:  # other weights, or other arithmetic, wrote these tokens
             importance = (batch.old_logp - batch.sampled_logp).exp()
             loss = loss * importance.clamp(max=self.importance_cap)
             measures["truncated_share"] = importance > self.importance_cap
@@ -191,6 +196,13 @@ class PolicyGradient(Learner):
             loss = loss + self.beta * measures["kl"]
         batch.measure(**measures)
         return (loss * batch.mask * batch.weight).sum()
+
+    @property
+    def _samples_elsewhere(self) -> bool:
+        """On a server, or with a sampler of the user's, which may well call one."""
+        return bool(self.server_options) or not issubclass(
+            self.sampler_class or TreeSampler, TreeSampler | PlainSampler
+        )
 
     def _group_advantages(self, group: Group) -> Tensor:
         rewards = self.rewards(group)
@@ -207,7 +219,7 @@ class PolicyGradient(Learner):
     def sample_groups(self, tasks: list[Task], draw: int = 0) -> list[Group]:
         """A scored group for each task, the same on every rank. A step that samples again counts `draw` up.
 
-        Episodes on which the environment has failed are left out, so a group may be short, or missing.
+        Episodes that were not judged, or whose service failed, are left out, so a group may be short, or missing.
         """
         with self.timed("sample"):
             episodes = None if draw else self._played_ahead(tasks)
@@ -227,15 +239,13 @@ class PolicyGradient(Learner):
         ]
 
     def accept(self, groups: list[Group]) -> list[Group]:
-        """Count played groups as one of the step's draws, and leave out the episodes that have failed."""
+        """Count played groups as one of the step's draws, and give each episode what its outcome is worth."""
         episodes = episodes_of(groups)
-        self.failures.check_step(groups, self.data.limits.max_failed_share)
-        failed = sum(bool(episode.error) for episode in episodes)
-        groups = [kept for group in groups if (kept := [episode for episode in group if not episode.error])]
-        if not groups:
-            raise RunStopped(f"All of a step's episodes failed. {episodes[0].error}")
+        is_last = self.global_step + 1 == self.trainer.max_steps
+        self.failures.check_step(groups, self.data.limits.max_failed_share, is_last)
+        groups = for_training(groups, self.data.error_reward)
         if self._rollout is not None:
-            self._rollout.failed += failed
+            self._rollout.played.append(episodes)
             self._rollout.draws.append(list(groups))
             self._rollout.tokens_computed += sum(from_all_ranks(self.tokens_computed))
         self.data.observe(groups)
@@ -297,9 +307,16 @@ class PolicyGradient(Learner):
                     player: AbstractContextManager[ModelPlayer] = nullcontext(served)
             else:
                 player = self._ahead.twin_player(step, self.policy, self.global_step, self._player_of)
-        self._ahead.start(
-            step, tasks, partial(play_share, player, self.data.environment, episodes, self._share_of(episodes))
-        )
+        environment = self.data.environment
+        own = self._share_of(episodes)
+        scored = scores_in_workers(environment)
+        self._ahead.start(step, tasks, partial(play_share, player, environment, episodes, own, scored=scored))
+
+    def _take_ahead(self, step: int) -> Share:
+        assert self._ahead
+        share = self._ahead.take(step)
+        environment = self.data.environment
+        return share if scores_in_workers(environment) else score_share(environment, share, self.data.limits)
 
     def _player_of(self, sampler: Sampler) -> ModelPlayer:
         return ModelPlayer(sampler, self.chat, self.max_new_tokens, self.episode_limit, self.temperature)
@@ -309,7 +326,7 @@ class PolicyGradient(Learner):
         if not self._ahead or step not in self._ahead.rounds:
             return None
         expected = self._ahead.rounds[step].tasks
-        episodes = self._gather(partial(self._ahead.take, step))
+        episodes = self._gather(partial(self._take_ahead, step))
         if len(tasks) == len(expected) and all(map(operator.is_, tasks, expected)):
             return episodes
         if not self._told_of_change:

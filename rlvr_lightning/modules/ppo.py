@@ -28,6 +28,7 @@ class PPO(GRPO):
 
     has_value_head = True
     compares_episodes = False
+    unused_hooks = {"advantages": "gae", "token_advantages": "assign_credit"}
 
     def __init__(
         self,

@@ -24,6 +24,10 @@ def trace_of_conversation(chat: Chat, task: Task) -> Trace:
 class SFT(Learner):
     """The mean negative log-likelihood of the replies and their stop tokens, in the contexts that sampling gives."""
 
+    unused_hooks = dict.fromkeys(
+        ["rewards", "advantages", "token_advantages", "token_loss", "weights"], "training_step"
+    )
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(

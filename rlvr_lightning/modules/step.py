@@ -8,6 +8,7 @@ from torch import Tensor
 from rlvr_lightning.engine.scoring import Span, Trace, plain_lengths
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout.metrics import means
+from rlvr_lightning.rollout.outcomes import VERDICTS, counts
 
 Group = list[Episode]
 """The episodes of one task."""
@@ -33,7 +34,7 @@ class Rollout:
     groups: list[Group] = field(default_factory=list)  # those to train on
     draws: list[list[Group]] = field(default_factory=list)  # all that were sampled, before any filter or refill
     tokens_computed: int = 0  # by the samplers of all ranks
-    failed: int = 0  # episodes that are left out, since the environment failed on them
+    played: list[list[Episode]] = field(default_factory=list)  # by draw, with the episodes that are left out
 
     @property
     def first_draw(self) -> list[Group]:
@@ -57,13 +58,17 @@ class Rollout:
         entropy = sum(turn.entropy for episode in episodes for turn in episode.turns)
         played = [episode for draw in draws for episode in episodes_of(draw) if episode.num_tokens]
         in_episodes = sum(sum(plain_lengths(trace_of(episode))) for episode in played)
+        everyone = self.played[0] if self.played else episodes
+        of_all = means(everyone)
         return {
+            **of_all,
             **means(episodes),
+            **{name: value for name, value in of_all.items() if name.rpartition("/")[2] in VERDICTS},
             "entropy": entropy / max(1, reply_tokens),
-            "equal_groups": sum(map(equal_rewards, self.first_draw)) / len(self.first_draw),
+            "equal_groups": sum(map(equal_rewards, self.first_draw)) / max(1, len(self.first_draw)),
             "draws": len(draws),
             "over_limit": self.over_limit,
-            "failed": self.failed,
+            **counts(episodes_of(self.played)),
             "tokens/in_episodes": in_episodes,
             "tokens/sampled": self.tokens_computed,
             # The plain path computes each token twice: to sample, and to train.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlvr_lightning.arguments import inherited
-from rlvr_lightning.environments import Episode, Task
+from rlvr_lightning.environments import Episode, Outcome, Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.modules.forks import Origin, branch_of, fork_advantages
 from rlvr_lightning.modules.policy_gradient import Group, PolicyGradient
@@ -21,6 +21,8 @@ class TreeCredit(PolicyGradient):
     Args:
         branches: Episodes of each group that start from inside a finished one, at a token that was a surprise.
     """
+
+    unused_hooks = {"advantages": "token_advantages"}
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class TreeCredit(PolicyGradient):
             (episode, place, -math.expm1(logp))
             for episode in (group if self.branches else ())
             for place, logp in enumerate(logp for turn in episode.turns for logp in turn.logprobs)
-            if logp < 0 and not episode.error
+            if logp < 0 and episode.outcome is Outcome.SCORED
         ]
         if not points:
             return []

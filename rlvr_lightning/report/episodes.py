@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rlvr_lightning.environments.messages import Message, labelled, shown
+from rlvr_lightning.environments.messages import Message, all_messages, labelled, shown
 from rlvr_lightning.report.runs import numbers, opening, solved
 
 MAX_MESSAGE = 10_000  # characters
@@ -18,13 +18,14 @@ def embed(value: Any) -> str:
 
 def episode_of(row: dict[str, Any]) -> dict[str, Any]:
     """From a row of episodes.jsonl or predictions.jsonl, less its prompt."""
+    metrics = (row.get("metrics") or {}) | ({str(row["outcome"]): 1} if "outcome" in row else {})
     return {
         "reward": rounded(row["reward"]),
         "solved": solved(row),
         "cut_off": bool(row.get("cut_off")),
         "tokens": row.get("num_tokens"),
-        "metrics": {name: rounded(value) for name, value in numbers(row.get("metrics") or {}).items()},
-        "messages": texts_of(row["messages"][len(opening(row)) :], row.get("turn_rewards", ())),
+        "metrics": {name: rounded(value) for name, value in numbers(metrics).items()},
+        "messages": texts_of(all_messages(row)[len(opening(row)) :], row.get("turn_rewards", ())),
     }
 
 

@@ -16,7 +16,7 @@ from rlvr_lightning.report.evaluations import dev_episodes, losing_lines
 from rlvr_lightning.report.groups import thinned
 from rlvr_lightning.report.paired import Comparison
 from rlvr_lightning.report.pipelines import stages_of
-from rlvr_lightning.report.runs import HIGH, LOW, Run
+from rlvr_lightning.report.runs import ASIDES, COUNT, HIGH, LOW, Run
 
 MAX_BYTES = 8_000_000  # the episodes get what the rest leaves of this
 SPARE_BYTES = 10_000  # for what goes around them
@@ -37,7 +37,7 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> bytes:
     here = Path(__file__).parent
     colours = [COLOURS[place % len(COLOURS)] for place in range(len(runs))]
     columns = [(run.name, title, scores.metrics) for run in runs for title, scores in run.stages.items()]
-    names = {name for *_, metrics in columns for name in metrics if not name.startswith((LOW, HIGH))}
+    names = {name for *_, metrics in columns for name in metrics if not name.startswith(ASIDES)}
     ordered = sorted(names, key=_place)
     shares = [name for name in ordered if any(LOW + name in metrics for *_, metrics in columns)]
     bars = ([name for name in shares if HEADLINE.fullmatch(name)] or shares)[:12]
@@ -106,9 +106,10 @@ def _place(name: str) -> tuple[bool, str]:
 def _cell(metrics: dict[str, float], name: str) -> tuple[str, str]:
     if name not in metrics:
         return "–", ""
+    count = f" of {metrics[COUNT + name]:.0f}" if COUNT + name in metrics else ""
     if {LOW + name, HIGH + name} <= metrics.keys():
-        return f"{metrics[name]:.1%}", f"{100 * metrics[LOW + name]:.1f}–{100 * metrics[HIGH + name]:.1f}"
-    return f"{metrics[name]:.{0 if float(metrics[name]).is_integer() else 3}f}", ""
+        return f"{metrics[name]:.1%}", f"{100 * metrics[LOW + name]:.1f}–{100 * metrics[HIGH + name]:.1f}{count}"
+    return f"{metrics[name]:.{0 if float(metrics[name]).is_integer() else 3}f}", count.strip()
 
 
 def _bounded(metrics: dict[str, float], name: str) -> list[float | None]:
@@ -133,7 +134,7 @@ def _curves(run: Run) -> dict[str, list[list[float | None]]]:
             curves[name].append([rows[-1]["step"], _short(sum(values) / len(values))])
     for scores in run.evaluations:
         for name in scores.metrics:
-            if name != "count" and not name.startswith((LOW, HIGH)):
+            if name != "count" and not name.startswith(ASIDES):
                 curves[f"dev/{name}"].append([scores.step, *map(_short, _bounded(scores.metrics, name))])
     return dict(sorted(curves.items()))
 

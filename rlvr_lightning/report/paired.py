@@ -23,6 +23,7 @@ class Comparison:
     both: int  # solved by both
     lost: int  # by the first alone
     gained: int  # by the second alone
+    has_one_checker: bool = True
 
     @property
     def p(self) -> float:
@@ -40,6 +41,8 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
+        if not self.has_one_checker:
+            return "They were scored by different rewards. To compare them, validate both with the same."
         if not all(self.sizes):
             return "One side has no predictions.jsonl."
         if not self.paired:
@@ -68,7 +71,9 @@ def comparisons(runs: Sequence[Run]) -> list[Comparison]:
     found = []
     for previous, (run, best) in pairwise(scored):
         base, scores = previous if run.pipeline and run.pipeline == previous[0].pipeline else scored[0]
-        found.append(compare(f"{base.title_of(scores)} → {run.title_of(best)}", scores, best))
+        title = f"{base.title_of(scores)} → {run.title_of(best)}"
+        is_alike = len({base.checker, run.checker} - {None}) < 2
+        found.append(compare(title, scores, best) if is_alike else Comparison(title, (0, 0), 0, 0, 0, 0, False))
     for run in runs:
         stages = list(run.stages.items())
         found += [compare(f"{run.name}: before → {title}", stages[0][1], scores) for title, scores in stages[1:]]

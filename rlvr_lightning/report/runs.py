@@ -3,17 +3,22 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rlvr_lightning.environments.messages import all_messages
 from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.privacy.sharing import shareable
 from rlvr_lightning.report.pipelines import is_pipeline, stages_of
 
 LOW = "ci95_low/"
 HIGH = "ci95_high/"
+COUNT = "count/"
+ASIDES = (LOW, HIGH, COUNT)
 EPISODE = {"id": str, "messages": list, "reward": float | int}  # what a row of episodes or predictions must hold
 
 
@@ -35,6 +40,7 @@ class Run:
     evaluations: list[Scores]
     best: Scores | None
     pipeline: Path | None = None  # that it is a stage of
+    checker: str | None = None  # a digest of the code that says what is solved
 
     def title_of(self, scores: Scores) -> str:
         return self.name if scores.step is None else f"{self.name} (step {scores.step})"
@@ -82,7 +88,13 @@ def _read(name: str, folder: Path) -> Run:
         best or steps,
         f"{folder} holds no metrics.json or metrics.jsonl. Give the folder of a run, such as runs/quickstart-1.",
     )
-    return Run(name, folder, _settings(folder / "config.yaml"), steps, evaluations, best)
+    return Run(name, folder, _settings(folder / "config.yaml"), steps, evaluations, best, checker=_checker(folder))
+
+
+def _checker(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((folder / "digests.json").read_bytes())["solved"]
+    return None
 
 
 def read_lines(path: Path, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -96,7 +108,9 @@ def read_lines(path: Path, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
             try:
                 row = json.loads(line)
                 whole = all(isinstance(row[name], kind) for name, kind in fields.items())
-                whole = whole and all(m.keys() >= {"role", "content"} for m in row.get("messages", ()))
+                whole = whole and all(
+                    m.keys() >= {"role", "content"} for m in ("messages" in row and all_messages(row) or ())
+                )
                 whole = whole and isinstance(row.get("metrics") or {}, dict)
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 whole = False
@@ -108,9 +122,10 @@ def read_lines(path: Path, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def opening(row: dict[str, Any]) -> list[dict[str, str]]:
     """The messages before an episode's first reply. Worked examples in a prompt are not replies."""
-    places = [place for place, message in enumerate(row["messages"]) if message["role"] == "assistant"]
+    messages = all_messages(row)
+    places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     replies = places[-row.get("num_turns", 0) :]
-    return row["messages"][: replies[0]] if replies else row["messages"]
+    return messages[: replies[0]] if replies else messages
 
 
 def task_of(row: dict[str, Any]) -> tuple[str, str]:
@@ -121,7 +136,7 @@ def task_of(row: dict[str, Any]) -> tuple[str, str]:
 def solved(row: dict[str, Any]) -> bool:
     """As for pass@k: correct, or won, or else with a reward of 1 or more."""
     metrics = row.get("metrics") or {}
-    return metrics.get("accuracy", metrics.get("win", row["reward"])) >= 1
+    return "outcome" not in row and metrics.get("accuracy", metrics.get("win", row["reward"])) >= 1
 
 
 def numbers(row: dict[str, Any]) -> dict[str, float]:
@@ -137,7 +152,8 @@ def _scores(folder: Path, step: int | None) -> Scores:
 
 def _settings(path: Path) -> dict[str, str]:
     try:
-        return dict(_flat(yaml.safe_load(path.read_bytes()) or {}, ())) if path.is_file() else {}
+        config = yaml.safe_load(path.read_bytes()) if path.is_file() else None
+        return dict(_flat(shareable(config), ())) if isinstance(config, dict) else {}
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}. Restore or remove it.") from error
 

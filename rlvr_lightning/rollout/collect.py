@@ -9,14 +9,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlvr_lightning.environments import Environment, Episode, Message, Task, Turn
+from rlvr_lightning.environments import Environment, Episode, Message, Outcome, Task, Turn
 from rlvr_lightning.environments.messages import with_reply
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import json_line, write_jsonl
 from rlvr_lightning.rollout.journal import Journal
-from rlvr_lightning.rollout.limits import FailureWatch, Limits
+from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.loop import STRICT, play
+from rlvr_lightning.rollout.outcomes import VERDICTS
 from rlvr_lightning.rollout.players import Answer, Desk, Player
+from rlvr_lightning.rollout.watch import FailureWatch
 from rlvr_lightning.seeds import derive, seeded
 
 COMPARISONS = {
@@ -64,6 +66,7 @@ def collect(
     output: str | Path,
     *,
     settings: dict[str, Any],
+    rewards: str | None = None,
     count: int | None = None,
     filters: Sequence[str] = (),
     seed: int = 0,
@@ -77,6 +80,7 @@ def collect(
 
     Args:
         settings: Plain data on whatever shapes the replies and rewards. A journal made with others is refused.
+        rewards: A digest of the rewards' code. Episodes that other code has scored are played again.
         count: Episodes to play, going round the tasks. By default, one for each.
         chunk_size: Episodes played side by side.
         limits: An episode that fails within these is left out, and is played again by the next call.
@@ -96,7 +100,12 @@ def collect(
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another output.") from error
     with lock:
         identity = {"the seed": seed, "the tasks": derive(json_line(list(tasks))), **settings}
-        journal = Journal(output.with_name(f"{output.name}.journal"), identity)
+        path = output.with_name(f"{output.name}.journal")
+        require(
+            path.exists() or not (output.exists() and output.stat().st_size),
+            f"{output} exists, and has no journal to show that collect wrote it. Choose another output, or delete it.",
+        )
+        journal = Journal(path, identity, rewards)
         # Shuffled, so that the first chunk shows the metrics of every kind of task.
         missing = [number for number in seeded(seed).sample(range(count), count) if number not in journal.finished]
         if len(missing) < count:
@@ -110,18 +119,19 @@ def collect(
             episodes = {n: Episode(tasks[n % len(tasks)], derive(seed, n), journal.turns[n][:]) for n in chunk}
             play(environment, _Recorder(player, journal, episodes), list(episodes.values()), limits)
             for number, episode in episodes.items():
-                if not episode.error:
+                if episode.outcome is Outcome.SCORED:
                     values = {name: float(v) for name, v in episode.score.metrics.items()}
                     values["reward"] = float(episode.score.reward)
                     journal.finish(number, values, _conversations(episode), episode.turn_rewards)
-            watch.check_step([[episode] for episode in episodes.values()], limits.max_failed_share)
-            if not first:
+            is_last = first + chunk_size >= len(missing) and not journal.finished
+            watch.check_step([[episode] for episode in episodes.values()], limits.max_failed_share, is_last)
+            if not first and journal.finished:
                 _check_names(conditions, journal)
             progress(count - len(missing) + first + len(chunk), count)
         finished = {number: journal.finished[number] for number in range(count) if number in journal.finished}
         if len(finished) < count:
-            log.warning(f"{count - len(finished)} of {count} episodes failed. Run again to play them once more.")
-        return _write(output, finished, conditions)
+            log.warning(f"{count - len(finished)} of {count} episodes have no score. Run again to play them once more.")
+        return _write(output, finished, conditions, count)
 
 
 class _Recorder(Player, Desk):
@@ -172,7 +182,7 @@ def _check_names(conditions: list[Filter], journal: Journal) -> None:
         )
 
 
-def _write(output: Path, records: dict[int, dict[str, Any]], conditions: list[Filter]) -> Collected:
+def _write(output: Path, records: dict[int, dict[str, Any]], conditions: list[Filter], count: int) -> Collected:
     rows = []
     kept = 0
     columns: dict[str, list[float]] = {}
@@ -195,5 +205,5 @@ def _write(output: Path, records: dict[int, dict[str, Any]], conditions: list[Fi
             "Run again with looser filters: the episodes are saved and will not be played again."
         )
     write_jsonl(output, rows)
-    metrics = {name: sum(values) / len(values) for name, values in sorted(columns.items())}
+    metrics = {name: sum(own) / (count if name in VERDICTS else len(own)) for name, own in sorted(columns.items())}
     return Collected(len(records), kept, len(rows), metrics, output)

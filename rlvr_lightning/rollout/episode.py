@@ -1,26 +1,29 @@
 """One episode as a coroutine: open its world, take turns, and close the world whatever happens."""
 
+import asyncio
 import inspect
-import math
-import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import replace
 from typing import Any
 
-from rlvr_lightning.environments import Environment, Episode, Feedback, Message, Score, Turn, World
-from rlvr_lightning.environments.background import resolved
-from rlvr_lightning.environments.base import StatelessWorld, as_score, has_worlds
+from rlvr_lightning.environments import Environment, Episode, Feedback, Message, Outcome, Score, Turn, World, failures
+from rlvr_lightning.environments.background import in_background, resolved
+from rlvr_lightning.environments.base import StatelessWorld, has_worlds
+from rlvr_lightning.environments.blame import MAX_LOSSES
 from rlvr_lightning.environments.call_format import parse_reply
-from rlvr_lightning.environments.failures import EpisodeError
+from rlvr_lightning.environments.failures import Died, EpisodeError, Lost
+from rlvr_lightning.environments.hosting import cut
+from rlvr_lightning.environments.lanes import Clock, Lane, call_in_place, has_alarm
 from rlvr_lightning.environments.messages import ROLES, read_messages, read_tools, with_reply, with_tools
+from rlvr_lightning.environments.tools import ToolWorld
 from rlvr_lightning.errors import RunStopped, UserError, require
-from rlvr_lightning.rollout.lanes import Idleness, Lane, call_within, has_alarm
+from rlvr_lightning.rollout import scoring
 from rlvr_lightning.rollout.limits import Limits
-from rlvr_lightning.rollout.scheduler import NextTurn, Outcome
+from rlvr_lightning.rollout.scheduler import Call, NextTurn, Result
 
 GRACE = 1.0  # seconds for an interrupted call to end, so that `close` can follow it in the same thread
-IDLENESS = "_idleness"  # where an environment keeps its own
+MAX_FEEDBACK = 250_000  # characters of one message that answers a reply
 
 
 class EpisodeRun:
@@ -32,63 +35,72 @@ class EpisodeRun:
         self.limits = limits
         self.has_player = has_player
         self.is_stateless = not has_worlds(type(self.part))
+        # Only `respond` may wait. A stateless environment's other methods run in place, as they would in a script.
+        self.needs_thread = not self.is_stateless or (
+            self.part.max_turns > 1 and not scoring.is_built_in(self.part, "respond")
+        )
+        self._begin()
+
+    def _begin(self) -> None:
         self.world: World | None = None
         self.is_over = False  # the world has ended it, or it has had all its turns
-        self.is_scored_by_environment = False
-        self._idleness: Idleness = vars(self.part).setdefault(IDLENESS, Idleness())
         self._lane = Lane()
         self._opening: Future[Any] | None = None
         self._closing: Future[Any] | None = None
 
     async def play(self, scored: bool) -> None:
+        """After an outage, or the loss of a worker, the episode starts again in a new world."""
+        episode = self.episode
+        outset = list(episode.turns), episode.begun
+        waits = list(failures.BACK_OFF)
+        deaths = 0
+        losses = 0
+        while error := await self._attempt(scored):
+            deaths += isinstance(error.failure, Died)
+            losses += isinstance(error.failure, Lost)
+            if error.failure and error.failure.is_outage and waits:
+                await Result(in_background(asyncio.sleep(waits.pop(0))), Clock())
+            elif not isinstance(error.failure, Died | Lost) or deaths > 1 or losses > MAX_LOSSES:
+                return scoring.fail(episode, error, self.limits)
+            episode.turns, episode.begun = list(outset[0]), outset[1]
+            self._begin()
+        return None
+
+    async def _attempt(self, scored: bool) -> EpisodeError | None:
+        error = None
         try:
             await self._take_turns()
             if scored:
                 await self._add_worlds_score()
-        except EpisodeError as error:
-            self.fail(error)
+        except EpisodeError as failed:
+            error = failed
+        if isinstance(self.world, ToolWorld):
+            self.episode.workload = self.world.workload
         try:
             if closing := self.close():
-                await self._outcome("close", closing)
-        except EpisodeError as error:
-            self.fail(error)
+                await self._awaited("close", Result(closing, Clock() if isinstance(self.world, ToolWorld) else None))
+        except EpisodeError as failed:
+            error = error or failed
+        return error
 
-    async def score(self) -> None:
-        """Have the environment judge this episode by itself."""
+    def _add(self, result: Any, method: str) -> None:
         try:
-            self.add(as_score(await self._call("score", self.part.score, self.episode.task, self.episode.replies)))
-        except EpisodeError as error:
-            self.fail(error)
-        except (TypeError, ValueError) as error:
-            self.fail(self._error("score", UserError(f"it must return a number or a Score ({error})")))
-        finally:
-            self.close()
-
-    def add(self, score: Score, method: str = "score") -> None:
-        values = [score.reward, *score.metrics.values()]
-        try:
-            is_finite = all(map(math.isfinite, values))
-        except TypeError:
-            is_finite = False
-        if not is_finite:
-            raise self._error(method, UserError(f"it gave {score}. Use finite numbers"))
-        before = self.episode.score
-        self.episode.score = Score(before.reward + score.reward, {**before.metrics, **score.metrics})
-
-    def fail(self, error: EpisodeError) -> None:
-        if not self.limits.max_failed_share:
-            raise error
-        if not self.episode.error:
-            self.episode.error = str(error)
-            self.episode.traceback = error.details
+            score = scoring.checked(result)
+        except UserError as error:
+            raise self._error(method, error) from None
+        if score:
+            scoring.add(self.episode, score)
 
     # The turns.
 
     async def _take_turns(self) -> None:
         episode = self.episode
         episode.score = Score(0.0)
+        episode.outcome = Outcome.SCORED
+        episode.error = None
+        episode.earlier = []
         world = await self._open()
-        self.is_scored_by_environment = getattr(world, "is_scored_by_environment", False)
+        episode.awaits_score = getattr(world, "is_scored_by_environment", False)
         opening = self._checked("start", await self._call("start", world.start))
         episode.messages = with_tools(opening, self._tools_of(world))
         state = None
@@ -101,7 +113,7 @@ class EpisodeRun:
             # A new list each time, because turns hold on to the prompts that they saw.
             episode.messages = with_reply(episode.messages, turn.reply)
             feedback = await self._act(world, turn)
-            has_reward = feedback.reward or not self.is_scored_by_environment
+            has_reward = feedback.reward or not episode.awaits_score
             episode.turns[number] = replace(turn, reward=float(feedback.reward)) if has_reward else turn
             if feedback.done:
                 break
@@ -112,7 +124,7 @@ class EpisodeRun:
         if self.is_stateless:
             return StatelessWorld(self.part, self.episode.task, is_scored_by_environment=True)
         self._opening = self._lane.start(self.part.open, self.episode.task)
-        world = await self._outcome("open", self._opening)
+        world = await self._awaited("open", Result(self._opening))
         if not (hasattr(world, "start") and hasattr(world, "act")):
             raise self._error("open", UserError("it must return a World"))
         self.world = world
@@ -125,7 +137,8 @@ class EpisodeRun:
         except UserError as error:
             if isinstance(error, RunStopped) or not (episode.turns or isinstance(error, EpisodeError)):
                 raise  # a fault in the prompts is no passing one
-            raise EpisodeError(f"On task {episode.task.get('id')}: {error}") from error
+            outcome = Outcome.SERVICE_FAILED if isinstance(error, EpisodeError) else Outcome.BROKE_CHECKER
+            raise EpisodeError(f"On task {episode.task.get('id')}: {error}", outcome=outcome) from error
         episode.out_of_room = turn is None
         if turn or not episode.turns:  # scoring can then count on a reply
             episode.turns.append(turn or Turn(episode.messages, ""))
@@ -139,11 +152,15 @@ class EpisodeRun:
             feedback = await self._call("act", world.act, dict(turn.reply))
         if not isinstance(feedback, Feedback):
             raise self._error("act", UserError("it must return a Feedback"))
-        self.add(Score(feedback.reward, dict(feedback.metrics)), "act")
+        self._add(Score(feedback.reward, dict(feedback.metrics)), "act")
         if feedback.conversation is not None:
-            episode.messages = self._checked("act", feedback.conversation)
+            conversation = self._checked("act", feedback.conversation)
+            if conversation[: len(episode.messages)] != episode.messages:
+                episode.earlier.append(episode.messages)
+            episode.messages = conversation
         elif feedback.messages:
-            episode.messages = [*episode.messages, *self._checked("act", feedback.messages)]
+            added = self._checked("act", feedback.messages)
+            episode.messages = [*episode.messages, *({**m, "content": cut(m["content"], MAX_FEEDBACK)} for m in added)]
         elif not feedback.done:
             raise self._error("act", UserError("its Feedback has no messages. Add one, or set done=True"))
         return feedback
@@ -152,11 +169,7 @@ class EpisodeRun:
         judge = getattr(self.world, "score", None)
         if not inspect.ismethod(judge) or judge.__func__ is World.score:  # a game may keep its points under that name
             return
-        result = await self._call("score", judge, self.episode)
-        if isinstance(result, Score | float | int):
-            self.add(as_score(result))
-        elif result is not None:
-            raise self._error("score", UserError("it must return a number, a Score or None"))
+        self._add(await self._call("score", judge, self.episode), "score")
 
     def _tools_of(self, world: World) -> list[dict[str, Any]]:
         try:
@@ -184,27 +197,26 @@ class EpisodeRun:
     # Calling the user's code.
 
     async def _call(self, method: str, function: Callable[..., Any], *args: Any) -> Any:
-        """A stateless environment is called in place, which costs least, until it is seen to wait for something."""
-        seconds = self.limits.time_limit
-        if not self.is_stateless or self._idleness.is_waiting or (seconds and not has_alarm()):
-            return await self._outcome(method, self._lane.start(function, *args))
-        start = time.monotonic() - time.thread_time()
+        in_thread = not self.is_stateless or (method == "respond" and self.needs_thread)
+        is_ours = not in_thread and (method == "respond" or scoring.is_built_in(self.part, method))
+        seconds = None if is_ours else self.limits.time_limit
+        if in_thread or (seconds and not has_alarm()):
+            return await self._awaited(method, Call(self._lane, function, args))
         try:
-            result = call_within(seconds, function, *args)
+            result = call_in_place(seconds, function, *args)
         except (Exception, SystemExit) as error:
             raise self._error(method, error) from error
-        finally:
-            if self.limits.concurrency != 1:
-                self._idleness.add(time.monotonic() - time.thread_time() - start)
-        return result
+        return await self._awaited(method, Result(in_background(result))) if inspect.isawaitable(result) else result
 
-    async def _outcome(self, method: str, future: Future[Any]) -> Any:
+    async def _awaited(self, method: str, work: Call | Result) -> Any:
         try:
-            return await Outcome(future)
+            return await work
         except (Exception, SystemExit, CancelledError) as error:
             raise self._error(method, error) from error
 
-    def _error(self, method: str, error: BaseException) -> EpisodeError:
+    def _error(self, method: str, error: BaseException) -> UserError:
+        if isinstance(error, UserError) and error.ends_run:
+            return type(error)(str(error))
         return EpisodeError.of(error, f"{type(self.world or self.part).__name__}.{method}", [self.episode])
 
     def close(self) -> Future[Any] | None:
@@ -216,7 +228,7 @@ class EpisodeRun:
                 self._closing = helper.start(self._close_interrupted)
                 helper.end()
                 return self._closing
-            self._closing = lane.start(getattr(self.world, "close", lambda: None))
+            self._closing = lane.start(getattr(self.world, "close", lambda: None), clock=Clock(self.limits.time_limit))
         elif self._opening is None:
             lane.interrupt()
         elif lane.latest is not self._closing:

@@ -1,19 +1,25 @@
 """Scoring any player on a set of tasks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlvr_lightning.environments import Environment, Episode, Task
+from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_rank
+from rlvr_lightning.environments import Environment, Episode, Outcome, Task
 from rlvr_lightning.environments.base import Play
 from rlvr_lightning.errors import RunStopped, log, require
 from rlvr_lightning.files import write_json, write_jsonl
-from rlvr_lightning.rollout.limits import FailureWatch
+from rlvr_lightning.rollout import outcomes, scoring
+from rlvr_lightning.rollout.limits import Limits
+from rlvr_lightning.rollout.loop import STRICT
 from rlvr_lightning.rollout.metrics import pass_at_k, summarize
+from rlvr_lightning.rollout.outcomes import Tally
+from rlvr_lightning.rollout.watch import FailureWatch
 from rlvr_lightning.seeds import derive
 
+FAILED = "failed.jsonl"
 CHUNK = 128  # episodes between reports of progress
 
 
@@ -23,8 +29,10 @@ class Evaluation:
 
     metrics: dict[str, float]
     files: dict[str, list[dict[str, Any]]]
+    tallies: dict[str, Tally] = field(default_factory=dict)  # of the reward and the objective, to rank it by
 
     def write(self, folder: Path) -> None:
+        (folder / FAILED).unlink(missing_ok=True)  # an earlier evaluation's
         for name, rows in self.files.items():
             write_jsonl(folder / name, rows)
         write_json(folder / "metrics.json", self.metrics)  # last, so that it marks a whole evaluation
@@ -32,16 +40,19 @@ class Evaluation:
 
 def prediction(episode: Episode) -> dict[str, Any]:
     """An episode as a row of predictions.jsonl."""
-    return {
+    row = {
         "id": episode.task["id"],
         "messages": episode.messages,
-        "completion": episode.replies[-1],
+        "completion": episode.replies[-1] if episode.turns else "",
         "num_turns": len(episode.turns),
         "num_tokens": episode.num_tokens,
         "cut_off": episode.cut_off,
         "reward": episode.score.reward,
         "metrics": episode.score.metrics,
-    } | ({"turn_rewards": episode.turn_rewards} if episode.turn_rewards else {})
+    }
+    outcome = None if episode.outcome is Outcome.SCORED else episode.outcome.value
+    optional = {"turn_rewards": episode.turn_rewards, "earlier": episode.earlier, "outcome": outcome}
+    return row | {name: value for name, value in optional.items() if value}
 
 
 def evaluate(
@@ -50,28 +61,42 @@ def evaluate(
     tasks: list[Task],
     progress: Callable[[list[Episode], int], object] | None = None,
     chunk: int = CHUNK,
-    max_failed_share: float = 0.0,
+    limits: Limits = STRICT,
     watch: FailureWatch | None = None,
+    is_training: bool = False,
 ) -> Evaluation:
-    """One episode of each task, then the environment's own examination. Failed episodes are only counted."""
+    """One episode of each task, then the environment's own examination. Every rank passes the same tasks."""
     progress = progress or (lambda done, total: None)
     episodes: list[Episode] = []
     for start in range(0, len(tasks), chunk):
         progress(episodes, len(tasks))
-        episodes += play([Episode(task, derive("evaluation", task["id"])) for task in tasks[start : start + chunk]])
+        some = tasks[start : start + chunk]
+        episodes += play([Episode(task, derive("evaluation", task["id"]), is_in_set=True) for task in some])
+    if any(scoring.waits_for_set(environment, episode) for episode in episodes):
+        with failing_together():
+            if own_rank() == 0:
+                scoring.score(environment, episodes, limits, whole_set=True)
+        episodes = from_all_ranks(episodes if own_rank() == 0 else None)[0]
     progress(episodes, len(tasks))
-    (watch or FailureWatch()).check_set(episodes, max_failed_share)
-    failed = [{"id": each.task["id"], "error": each.error} for each in episodes if each.error]
-    episodes = [episode for episode in episodes if not episode.error]
-    metrics = summarize(episodes) | ({"failed": len(failed)} if failed else {})
+    (watch or FailureWatch()).check_set(episodes, limits.max_failed_share, is_training)
+    result = evaluation_of(episodes, environment.objective)
     if over := sum(episode.out_of_room and not episode.num_tokens for episode in episodes):
         problem = f"{over} of {len(tasks)} prompts leave no room for a reply"
         require(over < len(tasks), f"{problem}. Raise --model.max_episode_tokens.")
         log.warning(f"{problem}, and count as unanswered. See --model.max_episode_tokens.")
-        metrics["over_limit"] = over
+        result.metrics["over_limit"] = over
     more, files = environment.examine(partial(_all_or_none, play))
-    files = files | ({"failed.jsonl": failed} if failed else {})
-    return Evaluation(metrics | more, {"predictions.jsonl": list(map(prediction, episodes)), **files})
+    tallies = {name: tally for name, tally in result.tallies.items() if name not in more}
+    return Evaluation(result.metrics | more, result.files | files, tallies)
+
+
+def evaluation_of(episodes: list[Episode], objective: str) -> Evaluation:
+    """Scores over all tasks: an episode that has none counts as not solved."""
+    tallies = outcomes.complete(episodes, objective)
+    metrics = summarize(episodes) | {name: count for name, count in outcomes.counts(episodes).items() if count}
+    failed = [{"id": each.task["id"], "outcome": each.outcome, "error": each.error} for each in episodes if each.error]
+    files = {"predictions.jsonl": list(map(prediction, episodes))} | ({FAILED: failed} if failed else {})
+    return Evaluation(metrics, files, tallies)
 
 
 def _all_or_none(play: Play, episodes: list[Episode]) -> list[Episode]:
@@ -90,5 +115,5 @@ def sample_pass_at_k(play: Play, tasks: list[Task], samples: int) -> dict[str, f
     """pass@k, from so many episodes of each task."""
     episodes = play([Episode(task, derive("pass", task["id"], sample)) for task in tasks for sample in range(samples)])
     groups = [episodes[start : start + samples] for start in range(0, len(episodes), samples)]
-    whole = [group for group in groups if not any(episode.error for episode in group)]
-    return pass_at_k(whole) if whole else {}
+    outcomes.mark_unsolved(episodes)
+    return pass_at_k(groups)

@@ -10,14 +10,16 @@ from rlvr_lightning.environments import Turn
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.files import json_line, write_text
 
-PACE = ("data.concurrency", "data.time_limit", "data.max_failed_share")  # settings that shape no episode
+# Settings that shape no episode.
+PACE = ("data.concurrency", "data.time_limit", "data.max_failed_share", "data.workers", "data.error_reward")
 
 
 class Journal:
     """Reads what earlier runs left at `path`, and adds to it. Episodes are known by their number."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any], rewards: str | None = None) -> None:
         self.path = path
+        self.rewards = rewards  # the digest of the code that scores
         self.turns: dict[int, list[Turn]] = defaultdict(list)  # of unfinished episodes
         self.finished: dict[int, dict[str, Any]] = {}
         settings = json.loads(json_line(settings))
@@ -42,7 +44,8 @@ class Journal:
         self._add({"episode": number, "turn": fields})
 
     def finish(self, number: int, values: dict[str, float], conversations: list[Any], rewards: list[float]) -> None:
-        self._add({"episode": number, "values": values, "conversations": conversations, "turn_rewards": rewards})
+        record = {"episode": number, "values": values, "conversations": conversations, "turn_rewards": rewards}
+        self._add(record | {"rewards": self.rewards})
 
     def _add(self, record: dict[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
@@ -53,7 +56,7 @@ class Journal:
         number = record["episode"]
         if "turn" in record:
             self.turns[number].append(Turn(**record["turn"]))
-        else:
+        elif record.get("rewards") in (None, self.rewards):
             self.finished[number] = {name: record[name] for name in ("values", "conversations")}
             self.finished[number]["turn_rewards"] = record.get("turn_rewards")
             self.turns.pop(number, None)

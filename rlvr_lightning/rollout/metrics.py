@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 from torchmetrics import MeanMetric
 
-from rlvr_lightning.environments import Episode
+from rlvr_lightning.environments import Episode, Outcome
 
 LOW = "ci95_low/"
 HIGH = "ci95_high/"
+COUNT = "count/"  # of the episodes that have a metric, where not all do
+ASIDES = (LOW, HIGH, COUNT)  # they go with a metric, and have no curve or row of their own
 Z = 1.959964
 
 
@@ -55,12 +57,13 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
         is_rate = name.endswith("_rate") and min(values) >= 0 and max(values) <= 1
         is_share = is_rate or all(isinstance(value, bool) for value in values)
         metrics |= with_interval(name, values) if is_share else {name: _mean(values)}
+        metrics |= {COUNT + name: len(values)} if len(values) < len(episodes) else {}
     return metrics
 
 
 def solved(episode: Episode) -> bool:
     metrics = episode.score.metrics
-    return metrics.get("accuracy", metrics.get("win", episode.score.reward)) >= 1
+    return episode.outcome is Outcome.SCORED and metrics.get("accuracy", metrics.get("win", episode.score.reward)) >= 1
 
 
 def pass_at_k(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:

@@ -6,20 +6,22 @@ may be running a notebook's loop already. Users' async methods do run on asyncio
 
 import time
 from collections import deque
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rlvr_lightning.environments import Episode, Turn
+from rlvr_lightning.environments import Episode, Turn, watchdog
+from rlvr_lightning.environments.failures import Overtime
+from rlvr_lightning.environments.lanes import Clock, Lane
 from rlvr_lightning.errors import UserError
-from rlvr_lightning.rollout.lanes import overtime
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.players import Desk
 
 ADMIT_EVERY = 8  # advances of the player
 PATIENCE = 0.25  # seconds in one round
+QUICK = 0.03  # seconds. Answers that follow one another this closely cost no patience.
 POLL = 0.1
 
 Routine = Coroutine[Any, Any, None]
@@ -36,14 +38,26 @@ class NextTurn:
 
 
 @dataclass
-class Outcome:
-    """Await it for the result of a call that runs elsewhere."""
+class Call:
+    """Await it for the result of a function that runs on a lane, within the time limit."""
+
+    lane: Lane
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+    def __await__(self) -> Generator["Call", Future[Any], Any]:
+        return (yield self).result()
+
+
+@dataclass
+class Result:
+    """Await it for the result of work that is under way."""
 
     future: Future[Any]
+    clock: Clock | None = None  # by default, the time limit runs from now
 
-    def __await__(self) -> Generator["Outcome", None, Any]:
-        yield self
-        return self.future.result()
+    def __await__(self) -> Generator["Result", Future[Any], Any]:
+        return (yield self).result()
 
 
 class Scheduler:
@@ -60,13 +74,19 @@ class Scheduler:
         self._cancelled = limits.cancelled
         self._room = concurrency
         self._unstarted = deque(range(len(routines)))
-        self._calls: dict[Future[Any], tuple[int, float]] = {}  # each with its routine and its start, oldest first
-        self._finished_calls: SimpleQueue[Future[Any]] = SimpleQueue()
+        self._calls: dict[Future[Any], tuple[int, Clock]] = {}  # each with its routine
+        self._inbox: SimpleQueue[Future[Any] | Callable[[], None]] = SimpleQueue()  # finished calls, and jobs
+        self._next_look = 0.0  # at the clocks
         self._ready: dict[int, Episode] = {}  # by routine
         self._asked: dict[int, int] = {}  # from an episode's id to its routine
         self._patience = PATIENCE
 
-    def run(self) -> None:
+    def run(self, is_watched: bool = True) -> None:
+        """`is_watched`: some of the user's code runs in other threads of this process."""
+        with watchdog.watching(self.seconds if is_watched else None):
+            self._run()
+
+    def _run(self) -> None:
         try:
             advances = 0
             while self._unstarted or self._calls or self._ready or self._asked:
@@ -91,7 +111,8 @@ class Scheduler:
                 return
             start = time.monotonic()
             self._take_outcomes(wait=POLL if is_idle else min(POLL, self._patience))
-            self._patience -= 0 if is_idle else time.monotonic() - start
+            waited = time.monotonic() - start
+            self._patience -= 0 if is_idle or waited < min(QUICK, self._patience) else waited
 
     def _admit(self) -> None:
         for number in sorted(self._ready):
@@ -109,18 +130,18 @@ class Scheduler:
             raise CancelledError
         while self._calls:
             try:
-                future = self._finished_calls.get(timeout=wait)
+                news = self._inbox.get(timeout=wait)
             except Empty:
                 break
             wait = 0
-            if future in self._calls:
-                self._resume(self._calls.pop(future)[0])
-        while self._calls and self.seconds:
-            future, (number, start) = next(iter(self._calls.items()))
-            if future.done() or time.monotonic() < start + self.seconds:
-                break
-            del self._calls[future]
-            self._resume(number, error=overtime(self.seconds))
+            if not isinstance(news, Future):
+                news()  # a tool that has to run in this process, and so gets this thread's signals
+            elif news in self._calls:
+                self._resume(self._calls.pop(news)[0], news)
+        if self.seconds and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + POLL / 2
+            for future in [future for future, (_, clock) in self._calls.items() if clock.is_up and not future.done()]:
+                self._resume(self._calls.pop(future)[0], error=Overtime.after(self.seconds))
         while self._unstarted and self._room:
             self._room -= 1
             self._resume(self._unstarted.popleft())
@@ -134,6 +155,11 @@ class Scheduler:
             return
         if isinstance(awaited, NextTurn):
             self._ready[number] = awaited.episode
+            return
+        clock = getattr(awaited, "clock", None) or Clock(self.seconds, self._inbox.put)
+        if isinstance(awaited, Call):
+            future = awaited.lane.start(awaited.function, *awaited.args, clock=clock)
         else:
-            self._calls[awaited.future] = number, time.monotonic()
-            awaited.future.add_done_callback(self._finished_calls.put)
+            future = awaited.future
+        self._calls[future] = number, clock
+        future.add_done_callback(self._inbox.put)

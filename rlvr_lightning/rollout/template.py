@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from rlvr_lightning.environments import Message
 from rlvr_lightning.environments.call_format import as_plain_text, with_text_arguments, with_tool_list
 from rlvr_lightning.environments.messages import REASONING
-from rlvr_lightning.errors import UserError, brief, log, require
+from rlvr_lightning.errors import UserError, brief, require
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
@@ -51,6 +51,7 @@ class Template:
         self.date = date.today()
         self._cached = lru_cache(2048)(self._render_json)
         tokenizer.chat_template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
+        self.unused_options: list[str] = []
         for name, value in (variables or {}).items():
             self._set_default(name, value)
 
@@ -93,7 +94,7 @@ class Template:
         )
         rest = DEFAULT.sub(lambda line: "" if line[1] == name else line[0], self.tokenizer.chat_template)
         if not re.search(rf"\b{name}\b", rest):
-            log.warning(f"The chat template does not use {name}, so --model.chat_template_kwargs cannot change it.")
+            self.unused_options.append(name)
         self.tokenizer.chat_template = f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n{rest}"
 
     @property

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
-from rlvr_lightning.runs.checkpoints import KEY, without_secrets
+from rlvr_lightning.privacy.sharing import shareable
+from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.scores import score_rows
 
 # What the front matter takes from a base model's card, and in what form.
@@ -37,7 +38,7 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_bas
     """`hub_base` is the model that the run started from, if that is on the Hub."""
     record = checkpoint[KEY]
     step = int(checkpoint["global_step"])
-    config = without_secrets(record["config"])
+    config = shareable(record["config"])
     origin = record["origin"]
     messages = [{key: str(message[key]) for key in ("role", "content")} for message in record["example"]["messages"]]
     origin = origin | ({"base_model": hub_base} if adapter or hub_base else {})
@@ -74,6 +75,7 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_bas
         f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} `{base}`, after {step} steps of {algorithm} "
         f"with rlvr-lightning {_word(record['version'])}.",
         *_scores(checkpoint["callbacks"].get("GreedyEval", {}).get("history", {}), step),
+        *["Training drew the dev set's tasks too, so these scores are not of new tasks."] * record.get("shares_dev", 0),
         "## Usage",
         _fenced(usage, "python"),
         "## Prompt",

@@ -1,7 +1,6 @@
 """The checkpoint file: Lightning's own dict, with one more entry that lets it stand alone."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,29 +11,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.files import replacing
+from rlvr_lightning.privacy.sharing import shareable, shareable_arguments
+from rlvr_lightning.privacy.variables import as_written, without_keys
 
 KEY = "rlvr_lightning"
-FORMAT = 1
+FORMAT = 2
+ARGUMENTS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}  # Lightning's keys
 RECORD = {"config": dict, "base": str, "blueprint": dict, "origin": dict, "stop_ids": list, "trust_remote_code": bool}
-
-_SECRET_NAME = re.compile(
-    r"(?i)(.*[_-])?(api[_-]?key|secret|password|authorization|credentials?|(access|private|secret)[_-]key"
-    r"|(access|api|auth|bearer|hf|hub|session)[_-]?token)|token"
-)
-_SECRET_TEXT = re.compile(
-    r"(?<=://)[^\s/]+@|(?<=[?&])(?i:[\w-]*(key|token|secret|password|sig|signature|credential))=[^\s&]*"
-    r"|\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{0,200}[A-Za-z0-9]{20}[\w-]*"
-)
-
-
-def without_secrets(value: Any) -> Any:
-    """Plain data less the texts named like a key, the credentials in URLs, and Hub or OpenAI tokens anywhere."""
-    if isinstance(value, dict):
-        secret = [key for key, item in value.items() if isinstance(item, str) and _SECRET_NAME.fullmatch(str(key))]
-        return {key: without_secrets(item) for key, item in value.items() if key not in secret}
-    if isinstance(value, list):
-        return list(map(without_secrets, value))
-    return _SECRET_TEXT.sub("", value) if isinstance(value, str) else value
 
 
 def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,12 +28,35 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
             kept[name] = json.loads(json.dumps(str(value) if isinstance(value, Path) else value))
         except TypeError:
             continue
-    return without_secrets(kept)
+    return kept
+
+
+def stored_arguments(arguments: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """A module's or a DataModule's hyper-parameters, with variables in the place of keys."""
+    return without_keys(as_written(plain_values(arguments)), (section,))
+
+
+def for_sharing(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint with only those settings that are known to be safe. A resume from it asks for the others."""
+    shared = checkpoint | {KEY: checkpoint[KEY] | {"config": shareable(checkpoint[KEY]["config"])}}
+    for section, key in ARGUMENTS.items():
+        shared |= {key: shareable_arguments(checkpoint[key], section)} if key in checkpoint else {}
+    return shared
+
+
+def digests_of(checkpoint: Mapping[str, Any]) -> dict[str, str]:
+    """Of the rewards and the base model. A checkpoint of format 1 has none, and is taken to match."""
+    return checkpoint.get(KEY, {}).get("digests", {})
+
+
+def has_other_rewards(checkpoint: Mapping[str, Any], rewards: str) -> bool:
+    return digests_of(checkpoint).get("rewards", rewards) != rewards
 
 
 def spec_of(part: LightningModule | LightningDataModule) -> dict[str, Any]:
     """The config section that would build `part` again."""
-    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": plain_values(part.hparams)}
+    arguments = stored_arguments(part.hparams, "model" if isinstance(part, LightningModule) else "data")
+    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": arguments}
 
 
 def read_checkpoint(path: str | Path, mmap: bool = True) -> dict[str, Any]:

@@ -8,13 +8,13 @@ import torch
 from transformers import GenerationConfig
 
 from rlvr_lightning.engine import blueprint, vision
+from rlvr_lightning.engine.fingerprints import require_same_weights
 from rlvr_lightning.engine.loading import is_quantized, load_model, load_tokenizer
 from rlvr_lightning.errors import require
-from rlvr_lightning.files import replacing, write_json
+from rlvr_lightning.files import write_json
 from rlvr_lightning.runs.card import card
-from rlvr_lightning.runs.checkpoints import KEY
-
-MANIFEST = "exported_files.json"
+from rlvr_lightning.runs.checkpoints import KEY, digests_of
+from rlvr_lightning.runs.manifest import rewriting
 
 
 def export(
@@ -36,9 +36,11 @@ def export(
     own_code = bool(record["trust_remote_code"])
     base = base or record["base"]
     adapted = blueprint.ADAPTER in plan
+    known = digests_of(checkpoint).get("base")
     with torch.random.fork_rng(devices=[]):
         if adapted or own_code:
             model = load_model(base, trust_remote_code=own_code)
+            require_same_weights(base, known if adapted and not adapter else None, "--model_name_or_path")
             if is_quantized(model) and not adapter:  # merged into its few bits, the adapter would be rounded away
                 model = model.dequantize().float()
             model = blueprint.empty_adapter(plan, model) if adapted else model
@@ -52,6 +54,7 @@ def export(
         model = model.merge_and_unload() if adapted else model
         if record.get("tower_left_out"):
             model = vision.put_back(model, load_model(base, trust_remote_code=own_code, with_tower=True))
+            require_same_weights(base, known, "--model_name_or_path")
         # The scores are those of plain greedy decoding, so the base model's penalties and top-k must go.
         stop_ids = record["stop_ids"]
         pad = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -62,7 +65,7 @@ def export(
     on_hub = record["base"] if record["base"] == record["origin"].get("base_model") else None
     on_hub = on_hub if not adapted or Path(base).exists() else base
     history = checkpoint["callbacks"].get("GreedyEval", {}).get("history", {})
-    with replacing(folder) as draft:
+    with rewriting(folder) as draft:
         model.save_pretrained(draft, **({"save_embedding_layers": blueprint.TABLES in plan} if adapter else {}))
         tokenizer.save_pretrained(draft)
         for name, data in blueprint.processor_of(plan).items():
@@ -73,7 +76,6 @@ def export(
         if checkpoint["global_step"] in history:
             write_json(draft / "metrics.json", history[checkpoint["global_step"]])
         (draft / "README.md").write_text(card(checkpoint, adapter, repo_id, on_hub), encoding="utf-8")
-        write_manifest(draft)
 
 
 def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, trusted: bool) -> None:
@@ -92,21 +94,3 @@ def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, tr
         f"This checkpoint needs its base model, and there is no folder {base}. "
         "Give its new place as --model_name_or_path.",
     )
-
-
-def write_manifest(folder: Path) -> None:
-    write_json(folder / MANIFEST, sorted(_contents(folder)))
-
-
-def is_replaceable(folder: Path) -> bool:
-    """Whether `folder` is new, empty, or an earlier export to which nothing has been added."""
-    if not folder.is_dir():
-        return not folder.exists()
-    try:
-        return _contents(folder) <= set(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
-    except (OSError, TypeError, ValueError):
-        return not any(folder.iterdir())
-
-
-def _contents(folder: Path) -> set[str]:
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")} - {MANIFEST}

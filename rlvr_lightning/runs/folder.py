@@ -10,17 +10,24 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.files import link
+from rlvr_lightning.runs.checkpoints import digests_of, has_other_rewards, read_checkpoint
 
 BEST = "best.ckpt"
 LAST = "last.ckpt"
 MODEL = "model"
 CONFIG = "config.yaml"
 EVALUATIONS = "evaluations"
+DIGESTS = "digests.json"
+EARLIER = "earlier"  # what a run had left before its rewards changed
 LOCK = ".lock"
+OWN_FILES = (
+    *(BEST, MODEL, CONFIG, DIGESTS, "metrics.json", "metrics.jsonl", "metrics.csv", "episodes.jsonl"),
+    *("predictions.jsonl", "failed.jsonl", "*losing_lines.jsonl", "events.out.tfevents.*", "wandb", EVALUATIONS),
+)
 
-_folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
+_folders: WeakKeyDictionary[Trainer, tuple[Path, str | None]] = WeakKeyDictionary()
 
 
 def is_rank_zero() -> bool:
@@ -54,14 +61,35 @@ def unused_folder(folder: Path) -> Path:
     return folder
 
 
-def resumed_folder(ckpt_path: str | Path | None) -> Path | None:
-    """A run goes on in its own folder from its last.ckpt. From anywhere else it would undo later work."""
+def resumed_folder(ckpt_path: str | Path | None, rewards: str | None) -> Path | None:
+    """A run goes on in its own folder from its last.ckpt. From anywhere else it would undo later work.
+
+    `rewards` is the digest of those that it goes on with. Other rewards would choose another best model.
+    """
     path = Path(ckpt_path or "")
     if path.name != LAST or not path.with_name(EVALUATIONS).is_dir():
+        return None
+    if rewards and has_other_rewards(read_checkpoint(path), rewards):
         return None
     best = step_of(path.with_name(BEST))
     last = step_of(path)
     return None if (best or 0) > (last or 0) else path.parent  # an older copy was put in the place of last.ckpt
+
+
+def set_aside(folder: Path) -> None:
+    """Move a run's own files into a folder within, all but last.ckpt. A second call finishes what a kill cut short."""
+    checkpoint = read_checkpoint(folder / LAST)
+    aside = folder / EARLIER / f"step-{checkpoint['global_step']:06d}-{digests_of(checkpoint)['rewards'][:8]}"
+    link(folder / LAST, aside / LAST)
+    for path in (path for pattern in OWN_FILES for path in folder.glob(pattern)):
+        if not (aside / path.name).exists():
+            path.rename(aside / path.name)
+    (folder / EVALUATIONS).mkdir(exist_ok=True)
+    log.info(f"The rewards have changed, so scores start afresh. The run so far, with its best model, is in {aside}.")
+
+
+def best_or_last(folder: Path) -> Path:
+    return folder / (BEST if (folder / BEST).exists() else LAST)
 
 
 def newest_run(name: str) -> Path | None:
@@ -91,17 +119,24 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def set_run_folder(trainer: Trainer, folder: Path) -> None:
-    _folders[trainer] = folder
+    _folders[trainer] = folder, _rewards_of(trainer)
+
+
+def _rewards_of(trainer: Trainer) -> str | None:
+    return getattr(getattr(trainer, "datamodule", None), "reward_digest", None) if trainer.state.fn == "fit" else None
 
 
 def run_folder(trainer: Trainer) -> Path:
     """Where this run's files go. Only rank zero writes there, so only it needs the true name."""
-    if trainer not in _folders:
+    rewards = _rewards_of(trainer)
+    folder, known = _folders.get(trainer, (None, None))
+    if folder is None or (rewards and known and rewards != known):
         if not trainer.is_global_zero:
             return Path(trainer.default_root_dir)
-        resumed = resumed_folder(trainer.ckpt_path) if trainer.state.fn == "fit" else None
-        _folders[trainer] = resumed or new_folder(trainer.default_root_dir, "run")
-    return _folders[trainer]
+        resumed = resumed_folder(trainer.ckpt_path, rewards) if trainer.state.fn == "fit" else None
+        folder = resumed or new_folder(trainer.default_root_dir, "run")
+    _folders[trainer] = folder, rewards or known
+    return folder
 
 
 def evaluation_folder(run: Path, step: int) -> Path:

@@ -14,7 +14,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import validate_repo_id
 
 from rlvr_lightning.errors import UserError, brief, require
-from rlvr_lightning.runs.checkpoints import without_secrets
+from rlvr_lightning.privacy.keys import masked
 
 SCHEME = "hf://"
 # An earlier push's files that loaders would prefer to the new ones. A repo's other files are left alone.
@@ -38,7 +38,7 @@ def reason(error: BaseException) -> str:
     cause = cause or " ".join(str(getattr(error, "server_message", None) or "").split())[:300]
     if status:
         cause = f"{cause or responses.get(status, 'an error')} (status {status})"
-    return without_secrets(cause or brief(error)).rstrip(".")
+    return masked(cause or brief(error)).rstrip(".")
 
 
 def status_of(error: BaseException) -> int | None:
@@ -54,7 +54,7 @@ def check_name(repo_id: str) -> None:
     try:
         validate_repo_id(repo_id)
     except ValueError as error:
-        raise UserError(f"{without_secrets(repo_id)!r} is not a name for a Hub repo. Use OWNER/NAME.") from error
+        raise UserError(f"{masked(repo_id)!r} is not a name for a Hub repo. Use OWNER/NAME.") from error
 
 
 def open_repo(repo_id: str, private: bool, public_flag: str) -> str:

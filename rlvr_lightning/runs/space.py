@@ -15,6 +15,8 @@ from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
 from rlvr_lightning.environments.sandbox import READY_MADE_TOOLS
 from rlvr_lightning.errors import UserError, import_extra, log, require
 from rlvr_lightning.files import replacing
+from rlvr_lightning.privacy.sharing import shareable
+from rlvr_lightning.privacy.variables import VARIABLE
 from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.export import export
 
@@ -66,7 +68,7 @@ def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False)
     """Write a Gradio Space that stands alone. It carries this package's source, since PyPI does not have it."""
     record = checkpoint[KEY]
     gradio = import_extra("gradio", "play").__version__
-    data = json.loads(json.dumps(record["config"]["data"]))
+    data = shareable(record["config"])["data"]
     arguments = data.setdefault("init_args", {})
     kind = data["class_path"].rpartition(".")[2]
     require(
@@ -101,6 +103,8 @@ def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False)
         if any(sources) and record["environment"] not in ("TicTacToe", "Countdown"):
             files["tasks.json"] = checkpoint[kind]["dev_tasks"]
             log.warning("tasks.json in the Space holds your dev set, answers included. Read it before you publish.")
+        if variables := sorted(set(VARIABLE.findall(json.dumps(data)))):
+            log.warning(f"The Space's config.yaml leaves out your code's arguments. Set {', '.join(variables)} there.")
         for name, text in files.items():
             (draft / name).write_text(text, encoding="utf-8")
 

@@ -16,6 +16,11 @@ from rlvr_lightning.runs.trust import ConfigReview
 
 FOR_SCORING = ("seed_everything", "model", "data", "eval")
 OUTPUTS = ("hub", "loggers", "logger", "callbacks", "profiler", "plugins", "default_root_dir")
+ONCE_IGNORED = (
+    *("max_epochs", "min_epochs", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs", "overfit_batches"),
+    *("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches", "log_every_n_steps"),
+    *("num_sanity_val_steps", "enable_checkpointing", "gradient_clip_algorithm"),
+)
 
 
 def open_checkpoint(name: str) -> tuple[Path, dict[str, Any]]:
@@ -45,6 +50,8 @@ def stored_config(
         config, trainer = ({key: part[key] for key in part if key not in OUTPUTS} for part in (config, trainer))
     elif not Path(str(trainer.get("default_root_dir"))).is_dir():
         trainer.pop("default_root_dir", None)
+    if checkpoint[KEY]["format"] == 1:  # its run passed over these, and they are now obeyed or refused
+        trainer = {name: value for name, value in trainer.items() if name not in ONCE_IGNORED}
     review = ConfigReview(config | {"trainer": trainer}, given or {})
     require(
         trusted or not review.foreign,

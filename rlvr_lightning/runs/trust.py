@@ -21,6 +21,7 @@ from rlvr_lightning.datamodules import ReasoningGymDataModule
 from rlvr_lightning.environments import Mix
 from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
 from rlvr_lightning.moved import MOVED
+from rlvr_lightning.privacy.variables import flag_of, map_values, stand_in, variables_in
 
 OURS = ("callbacks", "datamodules", "environments", "modules")  # each with all the classes of its `__all__`
 LIGHTNING = {
@@ -62,6 +63,14 @@ class ConfigReview:
         self.given = given
         self.foreign: list[str] = []
         self.config = {key: self._section(key, value) for key, value in stored.items() if value is not None}
+        map_values(self.config, self._note_variables)
+
+    def _note_variables(self, path: tuple[str | int, ...], value: Any) -> None:
+        """A setting could send a variable's value to another host. A stand-in reads only its own variable."""
+        flags = {flag_of(path[:end]) for end in range(2, len(path) + 1)}
+        is_replaced = any(not isinstance(self.given[flag], dict) for flag in flags & self.given.keys())
+        if value != stand_in(path) and not is_replaced:
+            self.foreign += [f"the variable {name}, for {flag_of(path)}" for name in variables_in(path, value)]
 
     def _section(self, key: str, value: Any) -> Any:
         if key in ("model", "data"):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lightning.errors import require
+from rlvr_lightning.privacy.variables import VARIABLE
 from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.workflows.settings import Settings
 from rlvr_lightning.workflows.stages import leaves
@@ -16,7 +17,10 @@ PACE = {
         *("token_tree", "sampler", "cache_gib", "compile_decoding", "trust_remote_code"),
         *("vllm_servers", "vllm_options", "max_lag", "importance_cap"),
     },
-    "data": {"tasks_per_step", "concurrency", "time_limit", "max_failed_share", "train_file", "dev_file", "test_file"},
+    "data": {
+        *("tasks_per_step", "concurrency", "time_limit", "max_failed_share", "workers"),
+        *("train_file", "dev_file", "test_file"),
+    },
 }
 SHOWN_CHARACTERS = 100
 
@@ -50,13 +54,30 @@ def _defining(config: dict[str, Any]) -> dict[str, Any]:
         if setting not in PACE[section]:
             # A class has several import paths.
             is_class = name.endswith(".class_path")
-            found[name.removesuffix(".class_path")] = str(value).rpartition(".")[2] if is_class else value
-    return found
+            found[name.removesuffix(".class_path")] = str(value).rpartition(".")[2] if is_class else _less_keys(value)
+    return {name: value for name, value in found.items() if not _is_left_out(value)}
+
+
+def _is_left_out(value: object) -> bool:
+    return isinstance(value, str) and bool(VARIABLE.fullmatch(value))
+
+
+def _less_keys(value: Any) -> Any:
+    """A key may be given as it is or by a variable, and format 1 stored no trace of one."""
+    if isinstance(value, dict):
+        return {name: _less_keys(item) for name, item in value.items() if not _is_left_out(item)}
+    return list(map(_less_keys, value)) if isinstance(value, list) else value
 
 
 def _is_optional(name: str) -> bool:
     """Those that are null unless they are set."""
-    return name.split(".")[1:2] in (["chat_template_kwargs"], ["tools"], ["max_turns"], ["environment_factory"])
+    return name.split(".")[1:2] in (
+        ["chat_template_kwargs"],
+        ["tools"],
+        ["max_turns"],
+        ["environment_factory"],
+        ["error_reward"],
+    )
 
 
 def _has_moved(name: str, before: object) -> bool:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
 from rlvr_lightning.engine.scoring import Trace
-from rlvr_lightning.environments import Episode, Mix, Task
+from rlvr_lightning.environments import Episode, Mix, Outcome, Score, Task
 from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.messages import transcript
 from rlvr_lightning.errors import printable, require
@@ -15,9 +16,11 @@ from rlvr_lightning.modules import PolicyGradient
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.modules.sft import trace_of_conversation
 from rlvr_lightning.modules.step import Group, episodes_of, equal_rewards
-from rlvr_lightning.rollout import loop
+from rlvr_lightning.rollout import loop, scoring
 from rlvr_lightning.rollout.metrics import means
+from rlvr_lightning.rollout.outcomes import for_training
 from rlvr_lightning.rollout.players import seen
+from rlvr_lightning.rollout.watch import MEANINGS, FailureWatch
 from rlvr_lightning.seeds import derive, seeded
 from rlvr_lightning.workflows.loading import evaluation_limit, load_weights
 from rlvr_lightning.workflows.own_answers import unearnable
@@ -111,12 +114,22 @@ def _play(
     for place, task in enumerate(tasks):
         report.groups.append([Episode(task, derive(data.seed, "check", place, sample)) for sample in range(size)])
     with module.player(temperature, limit) as player:
-        loop.play(data.environment, player, episodes_of(report.groups), data.limits.strict)
+        loop.play(data.environment, player, episodes_of(report.groups), data.limits)
+    FailureWatch().check_set(episodes_of(report.groups), data.limits.max_failed_share)
+    report.problems += _unscored(episodes_of(report.groups))
+    report.groups = for_training(report.groups, data.error_reward)
     _show_episodes(report)
     if _frozen(tasks) != before:
         report.problems.append(
             "The environment changes its task, which a group's episodes share. Leave the task as it is."
         )
+
+
+def _unscored(episodes: list[Episode]) -> Iterator[str]:
+    for outcome, meaning in MEANINGS.items():
+        if found := [episode for episode in episodes if episode.outcome is outcome]:
+            cause = found[0].error or "Every reward returned None."
+            yield f"{len(found)} of {len(episodes)} episodes end as {outcome}. {meaning} {cause}"
 
 
 def _training_tasks(data: EnvironmentDataModule, count: int) -> list[Task]:
@@ -186,16 +199,16 @@ def _chance(data: EnvironmentDataModule, groups: list[Group]) -> Iterator[str]:
     """Ask the environment the same things several times."""
     environment = data.environment
     tasks = [group[0].task for group in groups]
-    episodes = episodes_of(groups)
+    episodes = [episode for episode in episodes_of(groups) if episode.outcome is Outcome.SCORED]
     if isinstance(environment, Mix) or has_worlds(type(environment)):
-        yield from _chance_in_worlds(data, [group[0] for group in groups])
+        yield from _chance_in_worlds(data, list({id(episode.task): episode for episode in episodes}.values()))
         return
     heard = [(e.task, e.replies[:n]) for e in episodes for n in range(1, min(len(e.turns) + 1, environment.max_turns))]
     questions: dict[str, Callable[[], object]] = {
         "make_task": partial(data.train_tasks, 0),
         "start": lambda: [environment.start(task) for task in tasks],
         "respond": lambda: [environment.respond(task, replies) for task, replies in heard],
-        "score": lambda: [score.reward for score in environment.score_all([replace(e) for e in episodes])],
+        "score": partial(_rewards_again, data, episodes),
     }
     for name, question in questions.items():
         answers = set()
@@ -207,11 +220,17 @@ def _chance(data: EnvironmentDataModule, groups: list[Group]) -> Iterator[str]:
             yield f"{type(environment).__name__}.{name} is not deterministic, so runs cannot be repeated. {fix}"
 
 
+def _rewards_again(data: EnvironmentDataModule, episodes: list[Episode]) -> list[float]:
+    again = [replace(episode, score=Score(0.0), awaits_score=True) for episode in episodes]
+    scoring.score(data.environment, again, data.limits)
+    return [episode.score.reward for episode in again]
+
+
 def _chance_in_worlds(data: EnvironmentDataModule, episodes: list[Episode]) -> Iterator[str]:
     """Give new worlds the same replies."""
     again = [replace(episode, turns=list(episode.turns)) for episode in episodes if not episode.out_of_room]
     before = _frozen([(episode.messages, episode.score.reward) for episode in again])
-    loop.score(data.environment, again, data.limits.strict)
+    loop.score(data.environment, again, data.limits)
     if _frozen([(episode.messages, episode.score.reward) for episode in again]) != before:
         yield "The same replies get other answers a second time, so runs cannot be repeated. Put any seed in the task."
 
@@ -234,7 +253,7 @@ def _show_episodes(report: Checked) -> None:
         replies = [place for place, message in enumerate(episode.messages) if message["role"] == "assistant"]
         messages = episode.messages[max(0, min(replies[-len(episode.turns) :], default=0) - 1) :]
         title = f"{episode.task['id']}: reward {episode.score.reward:.3g}" + (", cut off" if episode.cut_off else "")
-        report.show(title, transcript(messages, episode.turn_rewards))
+        report.show(title, transcript([*chain(*episode.earlier), *messages], episode.turn_rewards))
     report.lines.append("\nRewards:")
     for group in report.groups:
         rewards = " ".join(f"{episode.score.reward:.3g}" for episode in group)

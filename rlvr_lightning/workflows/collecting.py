@@ -72,6 +72,7 @@ def collect(
             tasks,
             output,
             settings=identity,
+            rewards=data.reward_digest,
             count=count,
             filters=filters,
             seed=data.seed,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.files import replacing
 from rlvr_lightning.runs import export as exports
 from rlvr_lightning.runs import hub
 from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.manifest import is_replaceable, rewriting
 from rlvr_lightning.runs.space import write_space
 from rlvr_lightning.runs.stored import open_checkpoint, stored_config
 
@@ -47,8 +47,8 @@ def export(
     require(not (space and (adapter or push)), "--space goes with neither --adapter nor --push.")
     kept = Path(output).resolve() if output else None
     require(
-        kept is None or (kept != Path.cwd() and exports.is_replaceable(kept)),
-        f"{output} is in use, or holds files that no export wrote. Give a new folder as --output.",
+        kept is None or (kept != Path.cwd() and is_replaceable(kept)),
+        f"{output} is in use, or holds files that are not an export's, or are edited. Give a new folder as --output.",
     )
     _, checkpoint = open_checkpoint(str(ckpt_path))
     exports.check_export(checkpoint, adapter, model_name_or_path, trust_checkpoint)
@@ -59,9 +59,8 @@ def export(
             record = checkpoint[KEY]  # a Space plays with the stored settings, which an exported model has no use for
             record["config"] = stored_config(checkpoint, str(ckpt_path), "export", trust_checkpoint)
             record["base"] = model_name_or_path or record["base"]
-            with replacing(folder) as draft:
+            with rewriting(folder) as draft:
                 write_space(checkpoint, draft, trust_checkpoint)
-                exports.write_manifest(draft)
         else:
             exports.export(checkpoint, folder, adapter, repo_id, model_name_or_path, trust_checkpoint)
         if repo_id:

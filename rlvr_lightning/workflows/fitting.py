@@ -7,8 +7,9 @@ from pathlib import Path
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlvr_lightning.callbacks import Checkpoints, GreedyEval
+from rlvr_lightning.errors import require
 from rlvr_lightning.modules.model import ours
-from rlvr_lightning.runs.folder import BEST, LAST
+from rlvr_lightning.runs.folder import LAST, best_or_last
 from rlvr_lightning.workflows.carrying_on import require_same_run
 from rlvr_lightning.workflows.running import callback_of, running, write_config
 from rlvr_lightning.workflows.settings import Settings
@@ -22,7 +23,7 @@ class Fitted:
     step: int
     signal: int  # that stopped it early, or 0
     history: dict[int, dict[str, float]]  # dev metrics by step
-    best_step: int
+    best_step: int | None  # None if a service failed in every evaluation
     objective: str
     next_command: str  # to resume it if it was stopped, or else to score it
 
@@ -54,6 +55,13 @@ def fit(settings: Settings) -> Fitted | None:
     data.setup("fit")
     if settings.checkpoint and (state := settings.checkpoint.get(type(data).__qualname__)):
         data.load_state_dict(state)  # a changed file is found before the model loads
+    if settings.checkpoint and settings.has_other_rewards:
+        step = settings.checkpoint["global_step"]
+        require(
+            not 0 < settings.config.trainer.max_steps <= step,
+            f"The rewards have changed, and the run has taken all its {step} steps. Raise --trainer.max_steps to train "
+            "on with them, or use validate to score it by them.",
+        )
     with running(settings) as (trainer, folder):
         vars(trainer)["callbacks"].insert(0, Announce(settings, folder))
         resume = _command("fit", folder / LAST, settings)
@@ -69,13 +77,13 @@ def fit(settings: Settings) -> Fitted | None:
         return None
     scores = callback_of(trainer, GreedyEval)
     signal = callback_of(trainer, Checkpoints).signal
-    to_score = _command("test" if data.test_file else "validate", folder / BEST, settings)
+    to_score = _command("test" if data.test_file else "validate", best_or_last(folder), settings)
     return Fitted(
         folder=folder,
         step=trainer.global_step,
         signal=signal,
         history=scores.history,
-        best_step=scores.best_step or 0,
+        best_step=scores.best_step,
         objective=scores.objective,
         next_command=resume if signal else to_score,
     )

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrain
 
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
 from rlvr_lightning.errors import require
-from rlvr_lightning.files import replacing
 from rlvr_lightning.rollout.vocabulary import MIN_SIZE, texts_in, texts_of, train_tokenizer
+from rlvr_lightning.runs.manifest import MANIFEST, rewriting, users_files
 
 TASKS = 200  # that the tokenizer learns from
 MAX_WEIGHTS = 500_000_000
@@ -96,13 +96,13 @@ def init_model(data: EnvironmentDataModule, output: str | Path, size: Size) -> N
     """Write random weights, and a tokenizer that is learned from the training tasks' own text."""
     folder = Path(output).resolve()
     require(
-        not folder.exists() or (folder != Path.cwd() and _replaceable(folder)),
+        not folder.exists() or (folder != Path.cwd() and is_replaceable(folder)),
         f"{output} is in use, or holds what init-model did not write. Choose another --output.",
     )
     tokenizer = train_tokenizer(_texts(data), size.vocabulary)
     torch.manual_seed(data.seed)
     model = AutoModelForCausalLM.from_config(size.config(tokenizer))
-    with replacing(folder) as draft:
+    with rewriting(folder) as draft:
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(CARD, encoding="utf-8")
@@ -117,10 +117,9 @@ def _texts(data: EnvironmentDataModule) -> list[str]:
     return texts_of(data.environment, tasks)
 
 
-def _replaceable(folder: Path) -> bool:
-    if not folder.is_dir():
-        return False
-    names = {path.name for path in folder.iterdir()}
-    return not names or (
-        "README.md" in names and names <= FILES and (folder / "README.md").read_bytes() == CARD.encode()
-    )
+def is_replaceable(folder: Path) -> bool:
+    """Never a trained model, whose card is another."""
+    card = folder / "README.md"
+    if not (card.is_file() and card.read_bytes() == CARD.encode()):
+        return folder.is_dir() and not any(folder.iterdir())
+    return set(users_files(folder)) <= (set() if (folder / MANIFEST).exists() else FILES)

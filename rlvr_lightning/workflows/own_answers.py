@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from rlvr_lightning.environments import Environment, Episode, Score, Task, Turn
-from rlvr_lightning.environments.failures import EpisodeError
+from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.prompt import Prompts
 from rlvr_lightning.environments.rewards.ready import ground_truth
 from rlvr_lightning.errors import UserError
@@ -22,16 +22,13 @@ NAMED = 5
 
 
 def unearnable(environment: Environment, tasks: list[Task]) -> Iterator[str]:
-    if not isinstance(environment, Prompts) or environment.also_given:
+    if not isinstance(environment, Prompts) or isinstance(environment, FactoryPrompts):
         return
     left = [(task, answer) for task in tasks if (answer := _answer_of(task)) is not None]
     total = len(left)
     for form in FORMS:
         episodes = [Episode(task, turns=[Turn([], form.format(answer))]) for task, answer in left]
-        try:
-            outcomes = list[Score | EpisodeError](environment.score_all(episodes))
-        except EpisodeError as error:
-            outcomes = error.outcomes or []
+        outcomes = environment.judge(episodes) if episodes else []
         earned = [isinstance(each, Score) and each.metrics.get(environment.objective, 0) > 0 for each in outcomes]
         left = [row for row, has_earned in zip(left, earned, strict=True) if not has_earned]
     if left:

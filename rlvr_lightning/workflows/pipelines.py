@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shlex
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlvr_lightning.errors import UserError, log, require
-from rlvr_lightning.files import link, replacing, write_json
-from rlvr_lightning.runs.folder import BEST, MODEL, evaluation_folder
+from rlvr_lightning.files import copy_file, link, write_json
+from rlvr_lightning.runs.folder import MODEL, best_or_last, evaluation_folder
+from rlvr_lightning.runs.manifest import MANIFEST, rewriting
 from rlvr_lightning.workflows.collecting import PACE
 from rlvr_lightning.workflows.jobs import OUTPUTS, Job
 from rlvr_lightning.workflows.overrides import Override, from_values
@@ -27,7 +27,7 @@ NEUTRAL = (
     *(f"endpoint.{name}" for name in PACE),
     *(f"model.{name}" for name in ("micro_batch_tokens", "sample_batch_size", "activation_checkpointing")),
     *(f"model.{name}" for name in ("cache_gib", "compile_decoding", "vllm_servers", "vllm_options")),
-    *(f"data.{name}" for name in ("concurrency", "max_failed_share")),
+    *(f"data.{name}" for name in ("concurrency", "max_failed_share", "workers")),
     *(f"trainer.{name}" for name in ("accelerator", "devices", "strategy", "num_nodes", "enable_progress_bar")),
     "checkpoints.",
     "log.",
@@ -44,6 +44,7 @@ class Done:
     settings: str  # a digest of them, and of the files that they name
     output: str  # within the stage's folder
     contents: str  # a digest of the output
+    rewards: str | None = None  # a digest of their code
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,9 @@ class Attempt:
         lasting = {key: value for key, value in settings.items() if key not in REFILTERS}
         folder = self.root / STAGES / f"{stage.name}-{_digest(lasting)[:10]}"
         done = _read_done(folder)
+        if done and done.rewards not in (None, stage.rewards) and stage.command != "init-model":
+            folder = folder.with_name(f"{stage.name}-{_digest([lasting, stage.rewards])[:10]}")
+            done = _read_done(folder)
         if done and done.settings == _digest(settings):
             self._announce(stage, folder, None)
         else:
@@ -138,7 +142,7 @@ class Attempt:
             if exit_code := job.run(self.listener):
                 raise StageStopped(stage.name, exit_code)
             output = _output(stage, folder)
-            done = Done(_digest(settings), output.relative_to(folder).as_posix(), _contents(output))
+            done = Done(_digest(settings), output.relative_to(folder).as_posix(), _contents(output), stage.rewards)
             write_json(folder / DONE, asdict(done))
         self.outputs[stage.name] = folder / done.output
         self.contents[stage.name] = done.contents
@@ -154,7 +158,7 @@ class Attempt:
         return _contents(Path(value)) if is_path else value
 
     def _path(self, name: str, key: str) -> str:
-        return str(self.outputs[name].with_name(BEST) if key == "ckpt_path" else self.outputs[name])
+        return str(best_or_last(self.outputs[name].parent) if key == "ckpt_path" else self.outputs[name])
 
     def conclude(self) -> Finished:
         """The last fit gives the model. Its scores are those of the last stage that scored it."""
@@ -175,11 +179,17 @@ class Attempt:
                     metrics = scores[name]
         write_json(self.root / "stages.json", {name: self._summary(name, scores) for name in self.stages})
         if final:
-            with replacing(self.root / MODEL) as draft:
-                shutil.copytree(self.outputs[final], draft, copy_function=lambda a, b: link(Path(a), Path(b)))
+            self._publish(self.outputs[final])
         if metrics:
             write_json(self.root / METRICS, metrics)
         return Finished(self.outputs, scores, self.root / MODEL if final else None, metrics)
+
+    def _publish(self, model: Path) -> None:
+        """Weights are linked. The rest is copied, so that an edit of the card does not reach the stage's own."""
+        with rewriting(self.root / MODEL) as draft:
+            for file in model.iterdir():
+                if file.is_file() and file.name != MANIFEST:
+                    (link if file.suffix == ".safetensors" else copy_file)(file, draft / file.name)
 
     def _summary(self, name: str, scores: dict[str, Any]) -> dict[str, Any]:
         return {"output": self.outputs[name].relative_to(self.root).as_posix(), "metrics": scores.get(name)}

@@ -19,7 +19,7 @@ def player_name(settings: Settings, has_checkpoint: bool = False) -> str:
 def other_player(settings: Settings) -> Player:
     """The chosen player, where it is not the model."""
     name = player_name(settings)
-    endpoint = settings.config.endpoint
+    endpoint = settings.values("endpoint")
     if name != "endpoint":
         return SolverPlayer() if name == "solver" else RandomPlayer()
     require(endpoint.base_url and endpoint.model, "An endpoint needs both --endpoint.base_url and --endpoint.model.")

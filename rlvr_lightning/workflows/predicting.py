@@ -1,6 +1,7 @@
 """A model's replies to new prompts."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,11 +10,19 @@ from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows, read_text
 from rlvr_lightning.datamodules.reading.text import Row
 from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
-from rlvr_lightning.environments import Environment, Episode, Message, Task, ToolEnvironment, World
+from rlvr_lightning.environments import Environment, Episode, Message, Task, ToolEnvironment, Turn, World
 from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.cells import find_column, free_id
-from rlvr_lightning.environments.prompt import PROMPT_COLUMNS, Prompts, ToolPrompts, opening_messages, read_prompt
+from rlvr_lightning.environments.media import refuse_media_columns
+from rlvr_lightning.environments.prompt import (
+    PROMPT_COLUMNS,
+    Prompts,
+    ToolPrompts,
+    opening_messages,
+    read_prompt,
+    system_of,
+)
 from rlvr_lightning.environments.tools import ToolWorld
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import write_jsonl
@@ -72,9 +81,14 @@ def predict(
         player.truncation = truncation
         for start in range(0, len(episodes), module.sample_batch_size):
             chunk = episodes[start : start + module.sample_batch_size]
-            loop.unroll(environment, player, chunk, data.limits.strict if data else loop.STRICT)
+            loop.unroll(environment, player, chunk, data.limits if data else loop.STRICT)
             shown.update(len(chunk))
-    if unanswered := sum(not episode.num_tokens for episode in episodes):
+    if failed := [episode.error for episode in episodes if episode.error]:
+        require(len(failed) < len(episodes), str(failed[0]))
+        log.warning(f"{len(failed)} of {len(episodes)} episodes ended early. {failed[0]}")
+    for episode in episodes:
+        episode.turns = episode.turns or [Turn([], "")]
+    if unanswered := sum(not (episode.num_tokens or episode.error) for episode in episodes):
         problem = f"{unanswered} of {len(episodes)} prompts leave no room for a reply"
         require(unanswered < len(episodes), f"{problem}. Shorten them, or raise --model.max_episode_tokens.")
         log.warning(f"{problem}, and get an empty one. See --model.max_episode_tokens.")
@@ -96,10 +110,11 @@ class _Questions(Environment):
         self.columns = columns
 
     def parse_task(self, row: Row) -> Task:
-        return {"prompt": read_prompt(row, self.columns)}
+        refuse_media_columns(row)
+        return {"prompt": read_prompt(row, self.columns), "system": system_of(row)}
 
     def start(self, task: Task) -> list[Message]:
-        return opening_messages(task["prompt"], self.system_prompt)
+        return opening_messages(task["prompt"], task["system"] or self.system_prompt)
 
 
 class _ToolQuestions(_Questions):
@@ -112,8 +127,8 @@ class _ToolQuestions(_Questions):
 
     def parse_task(self, row: Row) -> Task:
         if isinstance(self.own, FactoryPrompts):
-            return self.own.unscored_task(row)
-        return super().parse_task(row)
+            return self.own.unscored_task(row) | {"system": system_of(row, self.own.used_columns)}
+        return super().parse_task(row) | {"columns": row}
 
     def open(self, task: Task) -> World:
         return self.own.open(task) if isinstance(self.own, ToolPrompts) else ToolWorld(self, task, self.own.toolbox)
@@ -123,6 +138,13 @@ def _check_output(output: Path, prompts: object) -> None:
     require(output.suffix.lower() == ".jsonl" and not output.is_dir(), "--output must name a .jsonl file.")
     is_input = isinstance(prompts, str | Path) and output.resolve() == Path(prompts).resolve()
     require(not is_input, f"{output} holds the prompts. Choose another --output.")
+    if output.exists():
+        with output.open(encoding="utf-8", errors="replace") as file:
+            first = file.readline()
+        is_ours = re.match(
+            r'{"id": ".*", "messages": .*, "num_tokens": \d+, "cut_off": \w+(, "turn_rewards": .*)?}$', first
+        )
+        require(is_ours or not first, f"{output} exists, and predict did not write it. Choose another --output.")
     output.parent.mkdir(parents=True, exist_ok=True)
 
 

@@ -12,15 +12,18 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from rlvr_lightning.callbacks import CollapseWarnings, Progress
-from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.errors import UserError, brief, log, require
 from rlvr_lightning.files import write_text
 from rlvr_lightning.modules import FullySharded
+from rlvr_lightning.privacy.sharing import shareable
 from rlvr_lightning.runs.folder import (
     CONFIG,
+    LAST,
     is_rank_zero,
     locked,
     new_folder,
     resumed_folder,
+    set_aside,
     set_run_folder,
     unused_folder,
 )
@@ -43,7 +46,9 @@ def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
     root = settings.config.trainer.default_root_dir
     name = settings.name if fitting else settings.command
     options = settings.build("trainer").as_dict()
-    folder = resumed_folder(settings.ckpt_path) if fitting else None
+    has_other_rewards = fitting and settings.has_other_rewards
+    rewards = settings.data.reward_digest if fitting and not output else None  # --output names the folder in any case
+    folder = resumed_folder(settings.ckpt_path, rewards) if fitting else None
     is_new = False
     if not is_rank_zero():
         folder = Path(root, name)  # never written to
@@ -52,12 +57,16 @@ def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
     elif folder is None:
         folder = new_folder(root, name)
         is_new = True
+        if has_other_rewards:
+            log.info("The rewards have changed, so the run goes on in a new folder, and its scores start afresh.")
     options["default_root_dir"] = folder  # under SLURM, Lightning would resume from any hpc_ckpt in the shared root
     held = ExitStack()
     if fitting and is_rank_zero():
         held.enter_context(locked(folder))
     loggers: list[Logger] = []
     try:
+        if has_other_rewards and settings.ckpt_path == folder / LAST:
+            set_aside(folder)
         loggers = _loggers(settings, options["logger"], folder)
         options["logger"] = loggers or False
         trainer = _trainer(settings, options, folder)
@@ -85,7 +94,7 @@ def _loggers(settings: Settings, given: Logger | list[Logger] | bool | None, fol
         own = [given] if isinstance(given, Logger) else list(given)
     names = settings.config.loggers or (["tensorboard"] if settings.command == "fit" and not own else [])
     step = settings.checkpoint["global_step"] if settings.checkpoint else None
-    return [*map(make_room, own), *make_loggers(names, folder, step, settings.resolved)]
+    return [*map(make_room, own), *make_loggers(names, folder, step, shareable(settings.resolved))]
 
 
 def write_config(settings: Settings, folder: Path) -> None:
@@ -94,13 +103,19 @@ def write_config(settings: Settings, folder: Path) -> None:
 
 def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Trainer:
     fitting = settings.command == "fit"
-    require(not options["gradient_clip_val"], "Set --model.max_grad_norm, not --trainer.gradient_clip_val.")
-    require(options["accumulate_grad_batches"] == 1, "Raise --data.tasks_per_step, not accumulate_grad_batches.")
+    require(
+        options["enable_checkpointing"] is not False or not fitting, "A fit always saves. Unset enable_checkpointing."
+    )
+    require(not options["num_sanity_val_steps"], "A fit is scored before its first step. Unset num_sanity_val_steps.")
     given = options["callbacks"] or []
     callbacks = list(given) if isinstance(given, list) else [given]
     for key in CALLBACKS if fitting else ["eval"]:
         if not any(isinstance(callback, CALLBACKS[key]) for callback in callbacks):
             callbacks.append(settings.build(key))
+        else:
+            require(
+                not settings.is_set(key), f"--trainer.callbacks has a {CALLBACKS[key].__name__}. Move --{key}.* there."
+            )
     if fitting and not any(isinstance(callback, CollapseWarnings) for callback in callbacks):
         callbacks.append(CollapseWarnings())
     if options["enable_progress_bar"] is not False:
@@ -109,7 +124,8 @@ def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Train
         options["strategy"] = FullySharded()
     if options["accelerator"] == "auto" and not torch.cuda.is_available():
         options["accelerator"] = "cpu"  # not Apple's GPU, which the engine has never run on
-    fixed = {"inference_mode": False, "enable_model_summary": False, "enable_autolog_hparams": False}
+    fixed = {"inference_mode": False, "enable_autolog_hparams": False}  # the latter would log the user's arguments
+    options["enable_model_summary"] = bool(options["enable_model_summary"])
     options.update(fixed, callbacks=callbacks, precision=settings.precision)
     try:
         return Trainer(**options)

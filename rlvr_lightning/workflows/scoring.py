@@ -7,13 +7,15 @@ from typing import Any, Literal
 
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
-from rlvr_lightning.environments import Episode, Turn
+from rlvr_lightning.environments import Episode, Mix, Outcome, Turn
 from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.environments.cells import row_id
-from rlvr_lightning.environments.messages import read_messages
+from rlvr_lightning.environments.messages import all_messages, read_messages
+from rlvr_lightning.environments.mix import labelled
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.metrics import summarize
+from rlvr_lightning.rollout.evaluation import evaluation_of
+from rlvr_lightning.rollout.watch import FailureWatch
 from rlvr_lightning.workflows.predicting import Prediction
 
 
@@ -56,10 +58,14 @@ def score(
     if missing:
         example = missing[0].task["id"]
         log.warning(f"{len(missing)} of {len(episodes)} tasks have no prediction and count as wrong, like {example}.")
-    for episode in episodes.values():
-        episode.turns = episode.turns or [Turn([], "")]
-    loop.score(data.environment, list(episodes.values()), data.limits.strict)
-    return Scored(split, summarize(list(episodes.values())) | {"missing": len(missing)})
+    answered = [episode for episode in episodes.values() if episode.turns]
+    loop.score(data.environment, answered, data.limits)
+    FailureWatch().check_set(answered, data.limits.max_failed_share)
+    for episode in missing:
+        episode.outcome = Outcome.NOT_JUDGED
+        episode.score = labelled(episode.task, episode.score) if isinstance(data.environment, Mix) else episode.score
+    metrics = evaluation_of(list(episodes.values()), data.environment.objective).metrics
+    return Scored(split, metrics | {"missing": len(missing)})
 
 
 def _rows(predictions: str | Path | Sequence[Prediction | Mapping[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
@@ -79,7 +85,8 @@ def _split_with(data: EnvironmentDataModule, task_id: str) -> Literal["dev", "te
 def _turns(where: str, row: dict[str, Any], several: bool) -> list[Turn]:
     try:
         if (several or "completion" not in row) and "messages" in row:
-            replies = [each for each in read_messages(row["messages"], "messages") if each["role"] == "assistant"]
+            messages = all_messages(row) if row.get("earlier") else row["messages"]
+            replies = [each for each in read_messages(messages, "messages") if each["role"] == "assistant"]
             replies = replies[-int(row.get("num_turns") or 0) :] if several else replies[-1:]
         else:
             replies = [{"role": "assistant", "content": row["completion"] or ""}]

@@ -20,7 +20,9 @@ from rlvr_lightning.datamodules.reading import read_config
 from rlvr_lightning.engine.loading import native_bf16
 from rlvr_lightning.errors import UserError, log, place_in_user_code, require
 from rlvr_lightning.modules.model import ModelModule
-from rlvr_lightning.runs.checkpoints import KEY, without_secrets
+from rlvr_lightning.privacy.keys import masked, may_name_key, remember_keys
+from rlvr_lightning.privacy.variables import expanded, name_of, without_keys
+from rlvr_lightning.runs.checkpoints import KEY, has_other_rewards
 from rlvr_lightning.runs.folder import LAST
 from rlvr_lightning.runs.loggers import Name
 from rlvr_lightning.runs.stored import foreign_names, open_checkpoint, own_settings, stored_config
@@ -50,7 +52,7 @@ def _refuse(parser: ArgumentParser, error: Exception) -> NoReturn:
     lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
     lines = [line[:300] for line in lines if not re.search(r"NoneType|^(Subtypes|Errors|Given value)", line)]
     lines = lines[:6] + ([f"({place})"] if (place := place_in_user_code(error.__cause__)) else [])
-    raise UserError(f"{without_secrets(' '.join(lines))}\nSee: {parser.prog} --help") from error
+    raise UserError(f"{masked(' '.join(lines))}\nSee: {parser.prog} --help") from error
 
 
 class Settings(LightningCLI):
@@ -84,9 +86,11 @@ class Settings(LightningCLI):
         layers = [load_config(config) for config in configs]
         self.ckpt_path: Path | None = None
         self.checkpoint: dict[str, Any] | None = None
+        own = own_settings(layers, flags)
+        if own.get("trainer.max_epochs") not in (None, -1) and "trainer.max_steps" not in own:
+            layers.append({"trainer": {"max_steps": -1}})  # or the default would cut those epochs short
         if ckpt_path:
             self.ckpt_path, self.checkpoint = open_checkpoint(str(ckpt_path))
-            own = own_settings(layers, flags)
             stored = stored_config(self.checkpoint, str(ckpt_path), command, trust_checkpoint, own)
             layers.insert(0, {key: stored[key] for key in SECTIONS if key in stored})
         # As flags: that is the parser's one way to lay a config over another, class by class.
@@ -132,6 +136,7 @@ class Settings(LightningCLI):
     def build(self, key: str) -> Any:
         """Instantiate one section of the settings."""
         require(self.config.get(key) is not None, f"There are no {key} settings. Give --config or --ckpt_path.")
+        values = self.values(key)
         parser = LightningArgumentParser(exit_on_error=False)
         if key in ("model", "data"):
             base = ModelModule if key == "model" else EnvironmentDataModule
@@ -139,8 +144,21 @@ class Settings(LightningCLI):
         elif key == "trainer":
             parser.add_lightning_class_args(self.trainer_class, key)
         else:
-            return CALLBACKS[key](**self.config[key].as_dict())
-        return parser.instantiate_classes(type(self.config)(**{key: self.config[key]}).clone())[key]
+            return CALLBACKS[key](**values.as_dict())
+        return parser.instantiate_classes(type(self.config)(**{key: values}).clone())[key]
+
+    def values(self, key: str) -> Any:
+        """One section, with the values of the environment variables that it names."""
+        return _with_values(self.config[key], (key,))
+
+    def is_set(self, key: str) -> bool:
+        """Whether a section differs from its defaults."""
+        return self.config[key] != self.parser.get_defaults()[key]
+
+    @property
+    def has_other_rewards(self) -> bool:
+        """Than those that the checkpoint was trained with."""
+        return bool(self.checkpoint and has_other_rewards(self.checkpoint, self.data.reward_digest))
 
     @cached_property
     def data(self) -> EnvironmentDataModule:
@@ -165,8 +183,10 @@ class Settings(LightningCLI):
                 if key.endswith(("_file", "_path", "adapter")) and isinstance(value, str) and Path(value).exists():
                     arguments[key] = str(Path(value).absolute())
         config = {key: config[key] for key in SECTIONS if key in config}
-        if (cleared := without_secrets(config)) != config:
-            log.warning("A key or password in the settings is not saved. Give it again when you use a checkpoint.")
+        if (cleared := without_keys(config)) != config:
+            log.warning(
+                "A key in the settings is not saved, so a resume will ask for it. Write ${env:NAME} in its place."
+            )
         return cleared
 
     @property
@@ -179,6 +199,18 @@ class Settings(LightningCLI):
         accelerator = self.config.trainer.accelerator
         device = "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
         return self.config.trainer.precision or ("bf16-mixed" if native_bf16(device) else "32-true")
+
+
+def _with_values(value: Any, path: tuple[str | int, ...]) -> Any:
+    if isinstance(value, Namespace | dict):
+        items = vars(value).items() if isinstance(value, Namespace) else value.items()
+        changed = {key: _with_values(item, (*path, key)) for key, item in items}
+        return Namespace(**changed) if isinstance(value, Namespace) else changed
+    if isinstance(value, list):
+        return [_with_values(item, (*path, place)) for place, item in enumerate(value)]
+    if may_name_key(name_of(path)):
+        remember_keys(value, name_of(path))
+    return expanded(path, value)
 
 
 def _is_file_name(config: Config) -> bool:

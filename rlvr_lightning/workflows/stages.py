@@ -10,7 +10,7 @@ from typing import Any
 from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules.reading import read_config
 from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.runs.checkpoints import without_secrets
+from rlvr_lightning.privacy.variables import without_keys
 from rlvr_lightning.runs.stored import FOR_SCORING
 from rlvr_lightning.workflows.collecting import chosen_player
 from rlvr_lightning.workflows.initializing import Size
@@ -43,6 +43,7 @@ class Stage:
     chosen: dict[str, Any]  # those that are not defaults, by dotted name
     needs_trust: bool = False  # it may load a checkpoint of this pipeline that names the user's own code
     took: set[str] = field(default_factory=set)  # of the overrides that are meant for all stages
+    rewards: str | None = None  # a digest of their code
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -126,7 +127,7 @@ def _stage(name: Any, body: Any, own: list[Override], common: list[Override], ea
 
     config = _dump(settings, USES[command], skip_default=False)
     chosen = _dump(settings, USES[command], skip_default=True)
-    require(without_secrets(config) == config, "a key or password would be saved. Put it in an environment variable.")
+    require(without_keys(config) == config, "a key or password would be saved. Write ${env:NAME} in its place.")
     if "player" in USES[command]:
         config["player"] = chosen["player"] = player_name(settings, has_checkpoint=bool(source))
     origin = {"ckpt_path": source} if source else {}
@@ -199,6 +200,8 @@ def _check_parts(stage: Stage, settings: Settings) -> None:
     data = settings.data
     if stage.command == "test" or not any(key.startswith("data.") for key in stage.inputs):
         data.setup(stage.command)
+    stage.rewards = data.reward_digest
+    data.teardown(stage.command)
 
 
 def leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

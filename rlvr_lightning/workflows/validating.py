@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from rlvr_lightning.callbacks import GreedyEval
+from rlvr_lightning.files import write_json
 from rlvr_lightning.meters import meter
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.evaluation import evaluate
-from rlvr_lightning.runs.folder import new_folder
+from rlvr_lightning.runs.folder import DIGESTS, new_folder
 from rlvr_lightning.workflows.loading import find_dev_set
 from rlvr_lightning.workflows.players import other_player, player_name
 from rlvr_lightning.workflows.running import callback_of, running, write_config
@@ -56,11 +57,12 @@ def _without_trainer(settings: Settings) -> Validated:
                 play,
                 tasks,
                 progress=lambda done, total: shown.update(len(done) - shown.n),
-                max_failed_share=data.limits.max_failed_share,
+                limits=data.limits,
             )
     except BaseException:
         folder.rmdir()
         raise
     write_config(settings, folder)
+    write_json(folder / DIGESTS, data.digests)
     result.write(folder)
     return Validated(player_name(settings), result.metrics, folder)

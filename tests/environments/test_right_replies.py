@@ -9,7 +9,6 @@ from scripted import Says, play
 from tiny import make_tokenizer
 
 from rlvr_lightning.environments.prompt import Prompts
-from rlvr_lightning.environments.worker import Worker
 from rlvr_lightning.rollout.chat import Chat
 
 
@@ -82,5 +81,7 @@ def test_a_reward_does_not_see_special_tokens_other_than_tags():
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGHUP"])
 def test_a_signal_to_the_whole_job_spares_the_rewards_process(name):
-    worker = Worker(lambda: os.kill(os.getpid(), getattr(signal, name)) or os.getpid(), 60)
-    assert worker() == worker() != os.getpid()
+    environment = Prompts([lambda completions: [os.kill(os.getpid(), getattr(signal, name)) or os.getpid()]])
+    task = environment.parse_task({"prompt": "?"})
+    assert environment.score(task, ["a"]) == environment.score(task, ["a"])
+    assert environment.score(task, ["a"]).reward != os.getpid()

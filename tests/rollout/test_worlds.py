@@ -17,7 +17,6 @@ from rlvr_lightning import UserError
 from rlvr_lightning.environments import Environment, Episode, Feedback, Score, World
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
-from rlvr_lightning.rollout.lanes import Idleness
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.model_player import ModelPlayer
 
@@ -101,24 +100,14 @@ def test_64_async_worlds_are_all_at_work_at_once_even_within_a_notebooks_loop():
     assert [episode.score.reward for episode in asyncio.run(cell())] == [6] * 64
 
 
-def test_a_stateless_environment_that_waits_moves_to_threads():
-    barrier = threading.Barrier(7, timeout=60)
+def test_a_stateless_environment_responds_to_all_at_once():
+    barrier = threading.Barrier(8, timeout=60)
 
     class Slow(Letters):
         def respond(self, task, replies):
-            barrier.wait() if task["id"] else time.sleep(0.1)
+            barrier.wait()
 
     assert len(play(Slow(2), 8)) == 8
-
-
-def test_one_pause_among_many_quick_calls_is_not_taken_for_waiting():
-    idleness = Idleness()
-    for seconds in [0.0] * 5000 + [0.5]:
-        idleness.add(seconds)
-    assert not idleness.is_waiting
-    for _ in range(10):
-        idleness.add(0.3)
-    assert idleness.is_waiting
 
 
 def test_no_episode_waits_for_anothers_world():

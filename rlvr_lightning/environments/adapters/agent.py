@@ -5,6 +5,7 @@ import inspect
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from numbers import Real
 
 from rlvr_lightning.environments.adapters.gateway import gateway
 from rlvr_lightning.environments.adapters.relay import RelayWorld
@@ -40,7 +41,7 @@ class AgentWorld(RelayWorld):
         self.task = deepcopy(task)  # a group's episodes share theirs
         self.is_scored_by_environment = type(environment).score is not Environment.score
 
-    async def program(self) -> Score:
+    async def program(self) -> Score | None:
         server = gateway()
         key = secrets.token_urlsafe()
         server.worlds[key] = self
@@ -56,5 +57,5 @@ class AgentWorld(RelayWorld):
             own_thread.shutdown(wait=False)
         if self.is_scored_by_environment:
             return Score(0.0)
-        require(isinstance(result, Score | int | float), "the agent must return its reward, as a number or a Score.")
-        return as_score(result)
+        require(isinstance(result, Score | Real | None), "the agent must return its reward, as a number or a Score.")
+        return None if result is None else as_score(result)

@@ -5,7 +5,9 @@ import random
 from typing import Any
 
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Feedback, Message, Task, World
-from rlvr_lightning.environments.tools import tool_message
+from rlvr_lightning.environments.hosting import cut
+from rlvr_lightning.environments.media import refuse_media
+from rlvr_lightning.environments.tools import MAX_OUTPUT, tool_message
 from rlvr_lightning.errors import UserError, brief, import_extra
 
 ACT = "act"
@@ -75,7 +77,7 @@ class Session(World):
         reward = 0.0
         for call in reply.get("tool_calls", ()):
             text, earned, done = await self._step(call)
-            messages.append(tool_message(call, text))
+            messages.append(tool_message(call, cut(text, MAX_OUTPUT)))
             reward += earned
             if done:
                 return Feedback(messages, reward, done=True)
@@ -101,6 +103,7 @@ class Session(World):
 
 
 def _text(observation: dict[str, Any]) -> str:
+    refuse_media(observation, "An observation")
     fields = {name: value for name, value in observation.items() if value not in (None, "", {})}
     if len(fields) > 1:
         fields.pop("metadata", None)

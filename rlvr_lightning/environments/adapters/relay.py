@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlvr_lightning.environments.base import Episode, Feedback, Message, Score, World
+from rlvr_lightning.environments.base import Episode, Feedback, Message, Outcome, Score, World
 from rlvr_lightning.environments.call_format import for_openai
+from rlvr_lightning.environments.failures import is_outage
 from rlvr_lightning.environments.messages import is_prefilled, read_messages, read_tools, with_tools
-from rlvr_lightning.errors import require
+from rlvr_lightning.errors import Unsupported, require
 
 CLEAN_UP_SECONDS = 10
 
@@ -27,31 +28,43 @@ class RelayWorld(World):
     def __init__(self) -> None:
         self._questions: asyncio.Queue[Question | None] = asyncio.Queue()  # None once the program has ended
         self._open: Question | None = None
-        self._task: asyncio.Task[Score] | None = None
+        self._task: asyncio.Task[Score | None] | None = None
+        self._refusal: Unsupported | None = None
         self._is_over = False
 
-    async def program(self) -> Score:
+    async def program(self) -> Score | None:
+        """Returns the episode's score, or None to leave it unjudged."""
         raise NotImplementedError
 
     async def ask(self, messages: Any, tools: Sequence[Mapping[str, Any]] = ()) -> Message:
         """The model's reply, in OpenAI's form. Requests that come at once are answered one after another."""
         if self._is_over:
             raise NoMoreTurns
-        conversation = with_tools(_named(read_messages(messages, "messages")), read_tools(tools))
+        try:
+            conversation = with_tools(_named(read_messages(messages, "messages")), read_tools(tools))
+        except Unsupported as refusal:  # it must end the run, whatever the program makes of it
+            self._refusal = refusal
+            self._questions.put_nowait(None)
+            raise
         question = Question(conversation, asyncio.get_running_loop().create_future())
         self._questions.put_nowait(question)
         return await question.answer
 
     async def start(self) -> list[Message]:  # type: ignore[override]
         self._task = asyncio.create_task(self._run())
-        self._open = await self._questions.get()
-        if self._open is None:
+        if await self._next_question() is None:
             await self._task  # for its error
         require(self._open, "it ended without asking the model anything.")
         assert self._open
         return self._open.messages
 
-    async def _run(self) -> Score:
+    async def _next_question(self) -> Question | None:
+        self._open = await self._questions.get()
+        if self._refusal:
+            raise self._refusal
+        return self._open
+
+    async def _run(self) -> Score | None:
         try:
             return await self.program()
         except SystemExit as stop:  # in a task it would end the loop itself
@@ -65,9 +78,8 @@ class RelayWorld(World):
         sent = for_openai([*asked, reply])[-1]
         if not self._open.answer.done():  # the program may have stopped waiting
             self._open.answer.set_result(sent)
-        self._open = await self._questions.get()
-        if self._open is None:
-            score = await self._task
+        if await self._next_question() is None:
+            score = await self._task or Score(0.0)
             return Feedback(reward=score.reward, done=True, metrics=score.metrics)
         now = self._open.messages
         added = now[len(asked) + 1 :]
@@ -76,14 +88,18 @@ class RelayWorld(World):
         return Feedback(conversation=now)
 
     async def score(self, episode: Episode) -> Score | None:  # type: ignore[override]
-        """A program that is cut short is told so, and may still give a score. If it gives up, that earns 0."""
-        if self._open is None or self._task is None:
-            return None
+        """A program that is cut short is told so, and may still give a score. If it gives up, the replies broke it."""
+        assert self._task
         self._refuse_questions()
         try:
-            return await self._task
-        except Exception:
+            score = await self._task
+        except Exception as error:
+            if is_outage(error):
+                raise
+            episode.outcome = Outcome.BROKE_CHECKER
             return Score(0.0, {"accuracy": False})
+        episode.outcome = Outcome.SCORED if score else Outcome.NOT_JUDGED
+        return score if self._open else None  # or else its last turn has had it
 
     def _refuse_questions(self) -> None:
         self._is_over = True

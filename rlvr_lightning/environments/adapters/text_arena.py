@@ -10,6 +10,7 @@ from rlvr_lightning.environments.background import resolved
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Feedback, Message, Task, World
 from rlvr_lightning.environments.user_code import Named, UserCode, cause_of
 from rlvr_lightning.errors import UserError, import_extra, require
+from rlvr_lightning.privacy.keys import remember_keys
 
 _GLOBAL_RANDOM = threading.Lock()
 
@@ -39,6 +40,7 @@ class TextArena(Environment):
     ) -> None:
         require(players == 1 or opponent, "A game of several players needs an `opponent` for the other seats.")
         import_extra("textarena", "textarena")
+        remember_keys(args)
         self.game = game
         self.args = args or {}
         self.players = players
@@ -60,6 +62,9 @@ class TextArena(Environment):
         return (
             [{"role": "system", "content": self.system_prompt}, messages[-1]] if self.system_prompt else messages[-1:]
         )
+
+    def _reward_parts(self) -> list[Any]:
+        return [self, self.args]
 
     def open(self, task: Task) -> World:
         return Game(self, task["seed"])
@@ -96,7 +101,7 @@ class Game(World):
         with self._own_random():
             done, _ = self.game.step(action=reply["content"])
             if not done and (messages := self._play_up_to_our_turn()):
-                return Feedback(messages)
+                return Feedback(messages, metrics={"win": False, "invalid_move": False})  # unless a later turn says so
             rewards, info = self.game.close()
         reward = (rewards or {}).get(self.seat, 0)
         metrics = {"win": reward >= 1, "invalid_move": bool(info[self.seat].get("invalid_move"))}

@@ -1,16 +1,22 @@
 """Environments written for Prime Intellect's `verifiers`, version 0.3."""
 
-import json
+import inspect
 import random
-from collections.abc import Hashable
-from functools import cache
+import re
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import cache, wraps
 from typing import Any
 
 from rlvr_lightning.environments.adapters.relay import NoMoreTurns, RelayWorld
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Message, Score, Task, World
+from rlvr_lightning.environments.bookkeeping import bookkeeping_columns, key_of
 from rlvr_lightning.environments.user_code import Named, UserCode, cause_of
 from rlvr_lightning.errors import UserError, import_extra, require
+from rlvr_lightning.privacy.keys import remember_keys
 from rlvr_lightning.seeds import seeded
+
+_rubric_errors: ContextVar[list[Exception]] = ContextVar("rubric_errors")  # of one episode
 
 
 class Verifiers(Environment):
@@ -26,9 +32,12 @@ class Verifiers(Environment):
 
     def __init__(self, name: Named, args: dict | None = None, max_turns: int = WORLD_TURNS) -> None:
         library = import_extra("verifiers", "verifiers")
+        given = name
+        remember_keys(args)
         try:
             if isinstance(name, str) and ":" in name:
-                name = UserCode().find(name)(**args or {})
+                given = UserCode().find(name)
+                name = given(**args or {})
             self.inner = library.load_environment(name, **args or {}) if isinstance(name, str) else name
             train = list(self.inner.build_dataset() or ())
             dev = list(self.inner.build_eval_dataset() or ())
@@ -45,6 +54,9 @@ class Verifiers(Environment):
             train = rows[len(dev) :]
         self.rows = {"train": train, "dev": dev}
         self.max_turns = max_turns
+        self._bookkeeping = bookkeeping_columns([train, dev]) | {"example_id"}
+        self._settings = [given, args]
+        _note_failures_in(self.inner.rubric)
 
     def make_tasks(self, rng: random.Random, count: int, split: str) -> list[Task]:
         rows = self.rows["train" if split == "train" else "dev"]
@@ -54,7 +66,10 @@ class Verifiers(Environment):
         return {"row": {"example_id": 0, **row, "prompt": row["prompt"]}}
 
     def identity(self, task: Task) -> Hashable:
-        return json.dumps({**task["row"], "example_id": None}, sort_keys=True, default=str)
+        return key_of(task["row"], self._bookkeeping)
+
+    def _reward_parts(self) -> list[Any]:
+        return [self._settings, self.max_turns, self.inner.rubric._get_reward_funcs()]
 
     def open(self, task: Task) -> World:
         return VerifiersWorld(self.inner, task["row"])
@@ -68,10 +83,36 @@ class VerifiersWorld(RelayWorld):
 
     async def program(self) -> Score:
         # The client is always ours. Left to itself, the library would call a cloud service.
+        raised: list[Exception] = []
+        _rubric_errors.set(raised)
         output = await self.inner.run_rollout(self.row, _client_class()(self), "policy", {})
-        if output.get("error"):
-            raise RuntimeError(f"verifiers reports {output['error']}")
+        if raised:
+            raise raised[0]
+        # After a bad tool call the rubric has the last word, as it has in the library.
+        if (error := output.get("error")) and not error["error"].startswith("Tool"):
+            is_outage = re.search("Infra|Tunnel|Sandbox|Connect|RateLimit|InternalServer", error["error_chain_str"])
+            raise (ConnectionError if is_outage else RuntimeError)(f"verifiers reports {error['error_chain_repr']}")
         return Score(output["reward"], {f"metric/{name}": value for name, value in (output["metrics"] or {}).items()})
+
+
+def _note_failures_in(rubric: Any) -> None:
+    """The library gives 0 for a reward function that raises, which may be the best reward of all."""
+
+    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        async def noted(**arguments: Any) -> float:
+            try:
+                result = function(**arguments)
+                return float(await result if inspect.isawaitable(result) else result)
+            except Exception as error:
+                _rubric_errors.get().append(error)
+                return 0.0
+
+        return noted
+
+    for part in getattr(rubric, "rubrics", ()):
+        _note_failures_in(part)
+    rubric.funcs = [noting(each) if weight else each for each, weight in zip(rubric.funcs, rubric.weights, strict=True)]
 
 
 @cache

@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any
 
 from rlvr_lightning.environments.base import Environment, Message, Score, Task
+from rlvr_lightning.environments.failures import Failure, Overtime
 from rlvr_lightning.environments.gym.guards import REFUSED, REVIEWED, guarded_score
+from rlvr_lightning.environments.rewards.answers import said
 from rlvr_lightning.environments.tags import last_block
-from rlvr_lightning.environments.worker import Failure, Overtime, Worker
+from rlvr_lightning.environments.workers.runner import Runner
 from rlvr_lightning.errors import UserError, brief, import_extra, log, require
 
 SYSTEM_PROMPT = "Solve the problem. End with only the final answer, between <answer> and </answer>."
@@ -43,7 +45,7 @@ class ReasoningGym(Environment):
             self.weights[name] = weight
             self.args[name] = entry.get("args") or {}
         self.datasets = {name: _create(name, args, seed=0) for name, args in self.args.items()}
-        self.worker = Worker(partial(_score, self.datasets), SCORE_SECONDS)
+        self.runner = Runner(partial(_Scorers, self.args), imports_files=True)
         if (unstable := HASH_ORDERED & self.args.keys()) and not os.environ.get("PYTHONHASHSEED", "").isdigit():
             log.warning(f"{min(unstable)} varies between processes. To resume or use several, set PYTHONHASHSEED=0.")
 
@@ -81,9 +83,9 @@ class ReasoningGym(Environment):
         return [*system, {"role": "user", "content": task["question"]}]
 
     def score(self, task: Task, replies: list[str]) -> Score:
-        answer = last_block(replies[-1], "answer") if replies else None
+        answer = last_block(said(replies[-1]), "answer") if replies else None
         try:
-            value = self.worker(task, answer) if answer else 0.0
+            value = self.runner.call("score", task, answer, seconds=SCORE_SECONDS) if answer else 0.0
         except Failure as failure:  # the guards and several scorers raise on a malformed answer
             value = 0.0
             if isinstance(failure, Overtime):
@@ -93,6 +95,12 @@ class ReasoningGym(Environment):
             value, {"accuracy": value >= 1, f"accuracy/{task['name']}": value >= 1, "format_rate": bool(answer)}
         )
 
+    def _runners(self) -> list[Runner]:
+        return [self.runner]
+
+    def _reward_parts(self) -> list[Any]:
+        return [self, self.args]
+
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
         require(
             task["answer"] is not None, f"reasoning-gym gives no answers for {task['name']}. Choose another player."
@@ -100,8 +108,12 @@ class ReasoningGym(Environment):
         return f"<answer>{task['answer']}</answer>"
 
 
-def _score(datasets: dict[str, Any], task: Task, answer: str) -> float:
-    return guarded_score(task["name"], datasets[task["name"]], answer, task)
+class _Scorers:
+    def __init__(self, args: dict[str, dict[str, Any]]) -> None:
+        self.datasets = {name: _create(name, own, seed=0) for name, own in args.items()}
+
+    def score(self, task: Task, answer: str) -> float:
+        return guarded_score(task["name"], self.datasets[task["name"]], answer, task)
 
 
 def _create(name: str, args: dict[str, Any], seed: int) -> Any:

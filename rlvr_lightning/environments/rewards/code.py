@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 from typing import Any
 
+from rlvr_lightning.environments.call_format import CALL
 from rlvr_lightning.environments.cells import AnyCase, find_column
 from rlvr_lightning.environments.messages import from_cell
+from rlvr_lightning.environments.rewards.answers import without_reasoning
 from rlvr_lightning.environments.rewards.ready import ReadyMade
 from rlvr_lightning.environments.sandbox import Sandbox
 from rlvr_lightning.errors import UserError, require
 
 TEST_COLUMNS = ("tests", "test", "test_list")
-_CODE_BLOCK = re.compile(r"(?ims)^[ \t]*```(\w*)[ \t]*\n(.*?)(?:```|\Z)")
+_CODE_BLOCK = re.compile(r"(?ims)^[ \t]*```(\w*)[ \t]*\n(.*?)(```|\Z)")
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
 
 
@@ -50,10 +52,19 @@ class CodeTests(ReadyMade):
         require(runs, "the tests run nothing, so any code would pass. Add `assert` lines, or call the test functions.")
         return tests
 
-    def __call__(self, reply: str, row: dict[str, Any]) -> bool:
-        blocks = [code for kind, code in _CODE_BLOCK.findall(reply) if kind.lower() in ("", "py", "python", "python3")]
-        return self.sandbox.run(dedent(blocks[-1]) if blocks else reply, self.tests(row)).passed
+    def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool:
+        text = without_reasoning(reply)
+        is_unfinished = is_unfinished or bool(CALL.search(text))
+        text = CALL.sub("", text)
+        blocks = [
+            code
+            for kind, code, end in _CODE_BLOCK.findall(text)
+            if kind.lower() in ("", "py", "python", "python3") and (end or not is_unfinished)
+        ]
+        if not blocks and (is_unfinished or not text.strip()):
+            return False
+        return self.sandbox.run(dedent(blocks[-1]) if blocks else text, self.tests(row)).passed
 
-    def judge_all(self, pairs: Sequence[tuple[str, dict[str, Any]]]) -> list[bool | None]:
+    def judge_all(self, cases: Sequence[tuple[str, dict[str, Any], bool]]) -> list[bool | None]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(lambda pair: self(*pair), pairs))
+            return list(pool.map(lambda case: self(*case), cases))

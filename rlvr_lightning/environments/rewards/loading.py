@@ -32,7 +32,7 @@ def load_rewards(entries: Sequence[Any], code: UserCode, also_given: Sequence[st
     require(entries and isinstance(entries, list | tuple), f"Set --data.rewards to a list. {FORMS}")
     entries = [entry if isinstance(entry, dict) else {"function": entry} for entry in entries]
     rewards = [_load(entry, code, also_given) for entry in entries]
-    names = [reward.name for reward in rewards]
+    names = [reward.needs.name for reward in rewards]
     require(len(set(names)) == len(names), f"The rewards' names repeat: {names}. Give each entry its own `name`.")
     return rewards
 

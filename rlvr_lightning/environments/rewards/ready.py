@@ -1,26 +1,25 @@
 """The ready-made rewards. Each gives 1 or 0."""
 
-import os
 import re
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from rlvr_lightning.environments.cells import AnyCase, CommaNumber, find_column
+from rlvr_lightning.environments.rewards.answers import after_hashes, final_answer, marked_answer, said
 from rlvr_lightning.environments.rewards.numbers import last_number, whole_text_as_number
-from rlvr_lightning.environments.tags import last_block
-from rlvr_lightning.environments.worker import Failure, Worker
 from rlvr_lightning.errors import UserError, import_extra, require
 
 ANSWER_COLUMNS = ("answer", "ground_truth", "solution")
 MAX_REPLY_CHARS = 20_000  # the end of a reply that Math-Verify reads
 MAX_MATH_CHARS = 2000  # of a final answer
 MAX_BARE_CHARS = 200  # of a reply that is read as one formula
-MATH_SECONDS = 30  # behind Math-Verify's own alarms, which C code does not heed
 
-_AFTER_HASHES = re.compile(r"(?:^|\s)####[ \t]*([^\s#][^\n]{0,2000})\Z")  # as GSM8K gives its answers
 _IN_WORDS = re.compile(r"[^\\^{}]*")
+_WORDS = re.compile(r"[^\W\d_]+([ ,'-]+[^\W\d_]+)*")
+_VARIABLES = re.compile(r"[^aeiou]*|[abcxyz]*|[^eiou]{2}|i|e|pi|inf|infinity|oo", re.IGNORECASE)
+_DRESSING = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\b|\\[ ,;]|[{}$*]")
 
 
 def ground_truth(row: dict[str, Any], column: str | None = None) -> Any:
@@ -34,30 +33,18 @@ def ground_truth(row: dict[str, Any], column: str | None = None) -> Any:
     return row[found]
 
 
-def final_answer(reply: str, tag: str) -> str:
-    """The last tagged block, or else the whole reply; within that, the last `\\boxed{}` or a last `#### ...`."""
-    block = last_block(reply, tag)
-    text = reply if block is None else block
-    _, boxed, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer("[{}]", rest if boxed else ""):
-        depth += 1 if brace.group() == "{" else -1
-        if depth == 0:
-            return rest[: brace.start()].strip()
-    return _after_hashes(text.strip())
-
-
 class ReadyMade:
     """Judges one reply to one row."""
 
     def check(self, row: dict[str, Any]) -> None:
         """Refuse a row that could not be judged, while the file is being read."""
 
-    def __call__(self, reply: str, row: dict[str, Any]) -> bool | None:
+    def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool | None:
+        """`is_unfinished`: the reply was cut off."""
         raise NotImplementedError
 
-    def judge_all(self, pairs: Sequence[tuple[str, dict[str, Any]]]) -> list[bool | None]:
-        return [self(reply, row) for reply, row in pairs]
+    def judge_all(self, cases: Sequence[tuple[str, dict[str, Any], bool]]) -> list[bool | None]:
+        return [self(*case) for case in cases]
 
 
 class AnswerReward(ReadyMade):
@@ -92,12 +79,8 @@ def _answer_text(value: object) -> str:
         value = int(value)
     if not isinstance(value, str | int | float) or value != value:
         return ""
-    return _after_hashes(str(value).rpartition("\n#### ")[2].strip())
-
-
-def _after_hashes(text: str) -> str:
-    match = _AFTER_HASHES.search(text)
-    return match[1].strip() if match else text
+    text = str(value).rpartition("\n#### ")[2].strip()
+    return after_hashes(text) or text
 
 
 class ExactMatch(AnswerReward):
@@ -105,10 +88,10 @@ class ExactMatch(AnswerReward):
         super().__init__(column, tag)
         self.ignore_case = ignore_case
 
-    def __call__(self, reply: str, row: dict[str, Any]) -> bool:
+    def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool:
         fold = str.casefold if self.ignore_case else str
         right = {fold(form) for answer in self.expected(row) for form in (answer, final_answer(answer, self.tag))}
-        return fold(final_answer(reply, self.tag)) in right
+        return fold(final_answer(reply, self.tag, is_unfinished)) in right - {""}
 
 
 class Number(AnswerReward):
@@ -130,8 +113,8 @@ class Number(AnswerReward):
             targets.append(value)
         return targets
 
-    def __call__(self, reply: str, row: dict[str, Any]) -> bool:
-        value = last_number(final_answer(reply, self.tag))
+    def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool:
+        value = last_number(final_answer(reply, self.tag, is_unfinished))
         return value is not None and any(abs(value - target) <= self.tolerance for target in self._targets(row))
 
 
@@ -140,7 +123,7 @@ class TagFormat(ReadyMade):
         require(tags and not isinstance(tags, str), "tags must be a list, such as [think, answer].")
         self.markers = [marker for tag in tags for marker in (f"<{tag}>", f"</{tag}>")]
 
-    def __call__(self, reply: str, row: dict[str, Any]) -> bool:
+    def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool:
         parts = re.split(f"({'|'.join(map(re.escape, self.markers))})", reply)
         outside = parts[::4]
         inside = parts[2::4]
@@ -156,15 +139,28 @@ class MathVerify(AnswerReward):
         self.refuse_decimal_comma(row)
         super().check(row)
 
-    def __call__(self, reply: str, row: dict[str, Any]) -> bool | None:
-        """Right if the library finds it so in the whole text, or in the final answer that we pick out."""
-        block = last_block(reply, self.tag)
-        whole = (reply if block is None else block).strip()[-MAX_REPLY_CHARS:]
-        answer = final_answer(reply, self.tag)
-        if answer != reply.strip() or (len(answer) <= MAX_BARE_CHARS and not _is_prose(answer)):
-            answer = _as_math(answer[-MAX_MATH_CHARS:])
-            return _judge_math(tuple(self.expected(row)), (answer, whole))
-        return _judge_math(tuple(self.expected(row)), (whole,))
+    def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool | None:
+        answer = final_answer(reply, self.tag, is_unfinished)
+        expected = self.expected(row)
+        if any(_as_words(answer) == words for each in expected if (words := _word_answer(each, self.tag))):
+            return True
+        formulas = tuple(each for each in expected if not _word_answer(each, self.tag))
+        if not (answer and formulas):
+            return False
+        is_marked = marked_answer(said(reply), self.tag) is not None
+        is_formula = (is_marked or len(answer) <= MAX_BARE_CHARS) and not _is_prose(answer)
+        readings = [_as_math(answer[-MAX_MATH_CHARS:])] if is_marked or is_formula else []
+        return _equivalent(formulas, (*readings, *([] if is_formula and is_marked else [answer[-MAX_REPLY_CHARS:]])))
+
+
+def _as_words(text: str) -> str:
+    return " ".join(_DRESSING.sub(" ", text[-MAX_MATH_CHARS:]).casefold().split()).rstrip(" .")
+
+
+def _word_answer(expected: str, tag: str) -> str | None:
+    """A right answer that is words. As a formula, `seat` is a product of four letters, and equals `east`."""
+    words = _as_words(final_answer(expected, tag))
+    return words if _WORDS.fullmatch(words) and not all(map(_VARIABLES.fullmatch, re.findall(r"\w+", words))) else None
 
 
 def _as_math(text: str) -> str:
@@ -177,18 +173,6 @@ def _is_prose(text: str) -> bool:
 
 
 @lru_cache(4096)  # a group often repeats its answer, and a slow one costs seconds
-def _judge_math(expected: tuple[str, ...], answers: tuple[str, ...]) -> bool | None:
-    try:
-        return _math_worker(os.getpid())(expected, answers)
-    except Failure:  # a reply must not be able to stop a run
-        return False
-
-
-@cache
-def _math_worker(process: int) -> Worker:
-    return Worker(_equivalent, MATH_SECONDS)
-
-
 def _equivalent(expected: tuple[str, ...], answers: tuple[str, ...]) -> bool | None:
     library = import_extra("math_verify", "math")
     # A formula is never parsed bare: of 2\sqrt{3} the library would see only the 2.

@@ -1,0 +1,1 @@
+"""Where rewards and tools run: in fresh processes that can be killed, and started again."""

@@ -1,0 +1,133 @@
+"""A worker's own process. It is a script like any other: the user's code has its main thread, and its signals.
+
+Plain calls run one at a time. Async ones run together, on an event loop that runs between the plain ones.
+"""
+
+import asyncio
+import atexit
+import inspect
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from rlvr_lightning.environments import user_code
+from rlvr_lightning.environments.background import without_exit
+from rlvr_lightning.environments.failures import Failure
+from rlvr_lightning.environments.workers.shipping import unpack
+from rlvr_lightning.errors import UserError
+
+RETURNED, RAISED, PENDING = range(3)
+LOAD = "load"
+CANCEL = "cancel"
+
+
+class Server:
+    """Answers requests (number, method, arguments) for the methods of one object, the host."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.loop = asyncio.new_event_loop()
+        self.tasks: dict[int, asyncio.Task[None]] = {}
+        self.host: Any = None
+
+    def serve(self) -> None:
+        self.loop.add_reader(self.connection.fileno(), self.loop.stop)
+        while True:
+            with suppress(SystemExit):  # from a task that the user's code has started. That task has it too.
+                self.loop.run_forever()
+            if self.connection.poll():
+                number, method, arguments = pickle.loads(self.connection.recv_bytes())
+                if method != CANCEL:
+                    self._call(number, partial(self._method, method, arguments))
+                elif task := self.tasks.pop(number, None):
+                    task.cancel()
+                    self._answer(number, RAISED, Failure("was cancelled"))
+
+    def _method(self, name: str, arguments: bytes) -> Any:
+        if name != LOAD:
+            return getattr(self.host, name)(*pickle.loads(arguments))
+        self.host = unpack(arguments)()
+        return getattr(self.host, "digest", None)
+
+    def _call(self, number: int, call: Callable[[], Any]) -> None:
+        try:
+            result = call()
+        except (Exception, SystemExit) as error:
+            return self._fail(number, error)
+        if not inspect.isawaitable(result):
+            return self._answer(number, RETURNED, result)
+        self.tasks[number] = self.loop.create_task(self._await(number, result))
+        return self._answer(number, PENDING, None)
+
+    async def _await(self, number: int, awaitable: Awaitable[Any]) -> None:
+        try:
+            self._answer(number, RETURNED, await without_exit(awaitable))
+        except (Exception, asyncio.CancelledError) as error:
+            self._fail(number, error)
+        self.tasks.pop(number, None)
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        self._answer(number, RAISED, as_sent(error, is_loading=self.host is None))
+
+    def _answer(self, number: int, status: int, value: Any) -> None:
+        for stream in sys.stdout, sys.stderr:
+            with suppress(Exception):
+                stream.flush()
+        try:
+            data = pickle.dumps((number, status, value))
+        except Exception as error:
+            data = pickle.dumps((number, RAISED, Failure.of(error)))
+        self.connection.send_bytes(data)
+
+
+def as_sent(error: BaseException, is_loading: bool = False) -> Exception:
+    """An error in a form that can cross to another process. One that ends the run keeps its kind."""
+    if isinstance(error, UserError) and (is_loading or error.ends_run):
+        return type(error)(str(error)) if error.ends_run else UserError(str(error))
+    return Failure.of(error)
+
+
+def _outlast_signals(connection: Connection) -> None:
+    """SLURM signals every process of a job, and the run needs this one to finish its step. Its children are normal."""
+    numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT
+
+    def ignore(*_: object) -> None:
+        """Programs that the user's code starts would inherit SIG_IGN, but not a handler."""
+
+    usual = {number: signal.signal(number, ignore) for number in numbers}
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, numbers)
+
+    def in_child() -> None:
+        connection.close()
+        for number in numbers:
+            if signal.getsignal(number) is ignore:
+                signal.signal(number, usual[number])
+        unblock()
+
+    # Blocked meanwhile, or a `terminate()` right after the fork would be lost.
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, numbers)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
+
+
+def _kill_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    _outlast_signals(connection)
+    atexit.register(_kill_children)  # the first to be registered, so the last to run
+    user_code.UserCode.imports_by_name = True
+    with suppress(EOFError, ConnectionError):  # the run is over. The user's files are closed as at a script's end.
+        Server(connection).serve()

@@ -1,0 +1,53 @@
+"""The Trainer's settings that assume epochs of batches. Each is obeyed or refused, and none is passed over."""
+
+import math
+
+from lightning.pytorch import Trainer
+
+from rlvr_lightning.datamodules import EnvironmentDataModule
+from rlvr_lightning.errors import require
+
+LIGHTNING_MAX_EPOCHS = 1000  # its values for "unset"
+LIGHTNING_LOG_INTERVAL = 50
+
+# Each with the values that ask for nothing, and what to do instead.
+REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
+    "limit_train_batches": ((1.0,), "Set --trainer.max_steps."),
+    "limit_val_batches": ((1.0,), "Set --data.dev_size, or --trainer.val_check_interval."),
+    "limit_test_batches": ((1.0,), "Give a shorter --data.test_file."),
+    "limit_predict_batches": ((1.0,), "Give predict a shorter file."),
+    "overfit_batches": ((0, 0.0), "Give a short --data.train_file."),
+    "check_val_every_n_epoch": ((1,), "Set --trainer.val_check_interval, in steps."),
+    "min_epochs": ((0,), "Set --trainer.min_steps."),
+    "reload_dataloaders_every_n_epochs": ((0,), "A DataModule's train_tasks is asked at each step."),
+    "gradient_clip_val": ((0, 0.0), "Set --model.max_grad_norm."),
+    "gradient_clip_algorithm": (("norm",), "Set --model.max_grad_norm."),
+    "accumulate_grad_batches": ((1,), "Raise --data.tasks_per_step."),
+}
+
+
+def asks_for_nothing(name: str, value: object) -> bool:
+    """A limit of 1 is one batch, and of 1.0 all."""
+    neutral = REFUSED[name][0]
+    return value is None or any(value == each and (each != 1 or type(value) is type(each)) for each in neutral)
+
+
+def refuse_unused(trainer: Trainer) -> None:
+    for name, (_, advice) in REFUSED.items():
+        value = getattr(trainer, name)
+        is_its_own = vars(trainer)["fast_dev_run"] and name.startswith("limit_")
+        require(is_its_own or asks_for_nothing(name, value), f"--trainer.{name} {value} has no meaning here. {advice}")
+
+
+def count_in_steps(trainer: Trainer, data: EnvironmentDataModule) -> None:
+    """A run is one endless epoch to Lightning, so `max_epochs` becomes the steps that so many passes take."""
+    epochs = trainer.max_epochs
+    is_unset = epochs in (None, -1) or (epochs == LIGHTNING_MAX_EPOCHS and trainer.max_steps < 0)
+    if is_unset or vars(trainer)["fast_dev_run"]:
+        return
+    require(
+        epochs and data.train_pool, "--trainer.max_epochs counts passes over a file's tasks. Set --trainer.max_steps."
+    )
+    steps = math.ceil(int(epochs or 0) * len(data.train_pool or ()) / data.tasks_per_step)
+    trainer.fit_loop.epoch_loop.max_steps = min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
+    trainer.fit_loop.max_epochs = -1

@@ -1,0 +1,1 @@
+"""Keeping keys out of what a run prints, stores and shares."""

@@ -1,0 +1,161 @@
+"""The one stage of scoring: an environment's own verdict on episodes that have been played."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from rlvr_lightning.environments import Environment, Episode, Mix, Outcome, Score
+from rlvr_lightning.environments.background import then
+from rlvr_lightning.environments.base import as_score
+from rlvr_lightning.environments.blame import Batch, Judging
+from rlvr_lightning.environments.failures import EpisodeError, Failure
+from rlvr_lightning.environments.mix import labelled, parts_of
+from rlvr_lightning.environments.prompt import Prompts, Verdict
+from rlvr_lightning.environments.workers.runner import Runner
+from rlvr_lightning.errors import UserError, log, printable, require
+from rlvr_lightning.rollout.limits import OPEN_WORLDS, Limits
+
+SCORER = "_scorer"  # where an environment keeps the Runner of its `score`
+
+
+def score(environment: Environment, episodes: Sequence[Episode], limits: Limits, whole_set: bool = False) -> None:
+    """Add the environment's score to the episodes that await one.
+
+    A function that takes a batch gets an evaluation's episodes only with `whole_set`, when all have been played. So
+    what it measures over them does not depend on the batch size or the number of devices.
+    """
+    due = [each for each in episodes if whole_set == waits_for_set(environment, each)]
+    by_part: dict[int, list[Episode]] = {}
+    for episode in due:
+        if episode.awaits_score and episode.outcome is Outcome.SCORED:
+            by_part.setdefault(id(environment.part_for(episode.task)), []).append(episode)
+        episode.awaits_score = False
+    for same in by_part.values():
+        part = environment.part_for(same[0].task)
+        verdicts = part.judge(same) if isinstance(part, Prompts) else _verdicts(part, same, limits)
+        for episode, verdict in zip(same, verdicts, strict=True):
+            if isinstance(verdict, EpisodeError):
+                fail(episode, verdict, limits)
+            elif verdict is None:
+                episode.outcome = Outcome.NOT_JUDGED
+            else:
+                add(episode, verdict)
+    for episode in due if isinstance(environment, Mix) else ():
+        episode.score = labelled(episode.task, episode.score)
+
+
+def waits_for_set(environment: Environment, episode: Episode) -> bool:
+    return episode.is_in_set and _takes_batches(environment.part_for(episode.task))
+
+
+def add(episode: Episode, score: Score) -> None:
+    episode.score = Score(episode.score.reward + score.reward, {**episode.score.metrics, **score.metrics})
+
+
+def fail(episode: Episode, error: EpisodeError, limits: Limits) -> None:
+    if not limits.max_failed_share:
+        raise error
+    if not episode.error:
+        episode.error = str(error)
+        episode.traceback = error.details
+        is_blameless = error.outcome is Outcome.BROKE_CHECKER and not episode.turns  # there was no reply yet
+        episode.outcome = Outcome.NOT_JUDGED if is_blameless else error.outcome
+
+
+def checked(result: Any) -> Score | None:
+    """What a `score` method has returned."""
+    try:
+        score = result if result is None else as_score(result)
+        is_finite = score is None or all(map(math.isfinite, [score.reward, *score.metrics.values()]))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"it must return a number or a Score of numbers ({error})") from None
+    require(is_finite, f"it gave {score}. Use finite numbers")
+    return score
+
+
+def is_built_in(part: Environment, *methods: str) -> bool:
+    """Ours are pure and quick, so they need neither a thread nor an alarm."""
+    modules = (getattr(getattr(part, name), "__module__", "") for name in methods)
+    return all(module.startswith("rlvr_lightning.") for module in modules)
+
+
+def scores_in_workers(environment: Environment) -> bool:
+    """If not, scoring belongs on the main thread, where the user's code has its signals."""
+    runners = [part.runner if isinstance(part, Prompts) else vars(part).get(SCORER) for part in parts_of(environment)]
+    return all(runner and not runner.in_trainer for runner in runners)
+
+
+def runners_of(environment: Environment, workers: int) -> list[Runner]:
+    """All that run its functions. An environment's `score` joins them only if there are to be several workers."""
+    runners = []
+    for part in parts_of(environment):
+        runners += part._runners()
+        vars(part).pop(SCORER, None)
+        if workers > 1 and not is_built_in(part, "score", "score_all"):
+            runners.append(vars(part).setdefault(SCORER, Runner(partial(_Scorer, part), imports_files=False)))
+    return runners
+
+
+def _takes_batches(part: Environment) -> bool:
+    return type(part).score_all is not Environment.score_all
+
+
+def _verdicts(part: Environment, episodes: list[Episode], limits: Limits) -> list[Verdict]:
+    runner = vars(part).get(SCORER) or Runner(partial(_Scorer, part), imports_files=False, in_trainer=True)
+    seconds = None if is_built_in(part, "score", "score_all") else limits.time_limit
+    method = "score_all" if _takes_batches(part) else "score"
+
+    def submit(episodes: list[Episode], batch: Batch) -> Callable[[], Any]:
+        start = time.perf_counter()
+        future = runner.submit(method, [episodes[place] for place in batch], seconds=seconds)
+        if method == "score" and seconds:
+            episodes[batch[0]].workload.plain_seconds += time.perf_counter() - start
+        return partial(runner.result, future, seconds)
+
+    results = []
+    size = len(episodes) if method == "score_all" else limits.concurrency or OPEN_WORLDS
+    for start in range(0, len(episodes), size):
+        some = episodes[start : start + size]
+        is_per_reply = method == "score"
+        judging = Judging(partial(submit, some), some, len(some) if is_per_reply else runner.workers, is_per_reply)
+        results += judging.results()
+        if judging.split_by:
+            log.warning(
+                printable(f"{type(part).__name__}.score_all {judging.split_by} on a whole set, which was split.")
+            )
+    name = f"{type(part).__name__}.{method}"
+    return [
+        _final(EpisodeError.of(result, name, [episode])) if isinstance(result, Failure) else result
+        for episode, result in zip(episodes, results, strict=True)
+    ]
+
+
+def _final(error: EpisodeError) -> EpisodeError:
+    error.failure = None
+    return error
+
+
+class _Scorer:
+    def __init__(self, part: Environment) -> None:
+        self.part = part
+
+    def score(self, episodes: list[Episode]) -> Any:
+        [episode] = episodes
+        return then(self.part.score(episode.task, episode.replies), lambda result: [checked(result)])
+
+    def score_all(self, episodes: list[Episode]) -> Any:
+        def each(results: Any) -> list[Score | Failure | None]:
+            results = list(results)
+            require(len(results) == len(episodes), f"it gave {len(results)} scores for {len(episodes)} episodes.")
+            return list(map(_checked_or_failure, results))
+
+        return then(self.part.score_all(episodes), each)
+
+
+def _checked_or_failure(result: Any) -> Score | Failure | None:
+    try:
+        return checked(result)
+    except UserError as error:
+        return Failure.of(error)
