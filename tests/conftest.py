@@ -64,6 +64,11 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture(autouse=True)
+def _no_long_back_off(monkeypatch):
+    monkeypatch.setattr("rlvr_lightning.environments.failures.BACK_OFF", (0.001,) * 3)
+
+
+@pytest.fixture(autouse=True)
 def _undo_what_commands_set():
     from rlvr_lightning.errors import log
 

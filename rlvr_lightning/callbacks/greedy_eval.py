@@ -16,7 +16,7 @@ from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
 from rlvr_lightning.environments import Outcome
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import copy_file, write_json
-from rlvr_lightning.modules import loops
+from rlvr_lightning.modules import loops, trainer_flags
 from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
 from rlvr_lightning.modules.model import ModelModule, ours
 from rlvr_lightning.rollout.evaluation import FAILED, Evaluation
@@ -75,6 +75,12 @@ class GreedyEval(Callback):
         self._row_files = set(ROW_FILES)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer_flags.refuse_unused(trainer)  # before `evaluate_every` replaces some
+        require(
+            trainer.limit_val_batches or stage == "test",
+            "--trainer.limit_val_batches 0 would leave nothing to choose best.ckpt by. To evaluate less, lower "
+            "--data.dev_size or raise --trainer.val_check_interval.",
+        )
         should_stop = None
         if stage == "fit":
             self._saver = Checkpoints.of(trainer)
@@ -117,7 +123,7 @@ class GreedyEval(Callback):
             write_json(folder / "metrics.json", self.history[self.best_step])
 
     def _recount(self, folder: Path) -> dict[str, Tally]:
-        """For a checkpoint of format 1, whose scores left out the tasks that had none."""
+        """For an older checkpoint, whose scores left out the tasks that had none."""
         assert self.best_step is not None
         failed = [None] * int(self.history[self.best_step].get("failed", 0))
         with suppress(OSError, ValueError, KeyError):

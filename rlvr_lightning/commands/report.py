@@ -20,13 +20,13 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_intermixed_args(argv)
     output: Path = arguments.output
     require(output.suffix.lower() in (".html", ".htm") and not output.is_dir(), "--output must name an .html file.")
-    is_ours = not output.exists() or b" \xc2\xb7 rlvr-lightning</title>" in output.read_bytes()
-    require(is_ours, f"{output} exists, and is not a report. Choose another --output.")
     import_extra("plotly", "report")
 
     runs = read_runs(arguments.runs)
     tests = comparisons(runs)
     page = render(runs, tests)
+    is_ours = not output.exists() or "· rlvr-lightning</title>".encode() in output.read_bytes()
+    require(is_ours, f"{output} exists, and is not a report. Choose another --output.")
     with replacing(output) as draft:
         draft.write_bytes(page)
     lines = [f"{test.title}\n  {test.change}. {test.verdict}".replace("→", "->") for test in tests]

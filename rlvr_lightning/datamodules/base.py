@@ -94,6 +94,7 @@ class EnvironmentDataModule(LightningDataModule):
             runner.configure(workers, in_trainer=runner.in_trainer or time_limit is None)
         self._split_by = READING
         self._is_dev_shrunk = False
+        self._may_be_edited = False  # the user's files, since their digest was taken
         self.shares_dev_tasks = False  # whether training draws the dev set's tasks too
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._order: tuple[int, list[int]] = (-1, [])
@@ -311,6 +312,10 @@ class EnvironmentDataModule(LightningDataModule):
         if stage == "fit":
             self.drawn_ahead = {}
             self.train_tasks(0)
+        if self._may_be_edited:
+            self._may_be_edited = False
+            vars(self).pop("reward_digest", None)
+            vars(self).pop("digests", None)
         _ = self.digests  # before any episode can change what the environment holds
         for runner in self._runners:
             runner.start()
@@ -319,13 +324,10 @@ class EnvironmentDataModule(LightningDataModule):
         """End the workers. The next ones import the user's files as they are by then."""
         for runner in self._runners:
             runner.close()
-        if any(runner.imports_files for runner in self._runners):
-            vars(self).pop("reward_digest", None)
-            vars(self).pop("digests", None)
+        self._may_be_edited = any(runner.imports_files for runner in self._runners)
 
     def on_exception(self, exception: BaseException) -> None:
-        for runner in self._runners:
-            runner.close()
+        self.teardown("")
 
     def train_dataloader(self) -> Steps:
         return Steps(self._next_tasks)

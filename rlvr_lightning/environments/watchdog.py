@@ -61,6 +61,7 @@ class _Link:
         os.close(beats)
         os.close(orders)
         self._limit = 0.0
+        self._call = 0.0  # that the main thread is in, known by its deadline
         self._lock = threading.Lock()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
@@ -79,7 +80,11 @@ class _Link:
         while True:
             time.sleep(TICK)
             self.tell_limit()
-            if not any(end and time.monotonic() > end for _, end in list(self.watched.values())):
+            ends = [end for _, end in list(self.watched.values()) if end]
+            if (call := min(ends, default=0.0)) != self._call:
+                self._call = call
+                self.tell("call", call)
+            if not call or time.monotonic() < call:
                 with suppress(OSError):
                     os.write(self.beats, BEAT)
 
@@ -121,7 +126,8 @@ def _watch(run: psutil.Process, beats: int, orders: int, workers: set[int]) -> N
     limit = 0.0
     silence = 0.0
     signals = 0  # since the last beat
-    interrupts = 0  # since the user's code set to work
+    is_in_call = False
+    interrupts = 0  # within one call of the main thread
     defiance = 0.0  # seconds since the second of those
     while os.getppid() == run.pid:
         time.sleep(TICK)
@@ -129,6 +135,9 @@ def _watch(run: psutil.Process, beats: int, orders: int, workers: set[int]) -> N
         for order, number in map(str.split, os.read(orders, 2**16).decode().splitlines() if orders in ready else ()):
             if order == "limit":
                 limit = float(number)
+            elif order == "call":
+                is_in_call = bool(float(number))
+                interrupts = 0
             else:
                 (workers.add if order == "worker" else workers.discard)(int(number))
         heard = os.read(beats, 2**16) if beats in ready else b""
@@ -138,7 +147,7 @@ def _watch(run: psutil.Process, beats: int, orders: int, workers: set[int]) -> N
         elif run.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):  # Ctrl-Z, or a debugger
             silence += TICK
         signals += sum(number in stops for number in heard.rpartition(BEAT)[2])
-        interrupts = interrupts + heard.count(signal.SIGINT) if limit else 0
+        interrupts = interrupts + heard.count(signal.SIGINT) if is_in_call else 0
         defiance = defiance + TICK if interrupts > 1 else 0.0
         if limit and (silence > SPARE + (0 if signals else limit) or defiance > SPARE):
             _end(run, "a signal has come" if signals or defiance else "it is past --data.time_limit")

@@ -12,11 +12,11 @@ LIGHTNING_LOG_INTERVAL = 50
 
 # Each with the values that ask for nothing, and what to do instead.
 REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
+    "overfit_batches": ((0, 0.0), "Give a short --data.train_file."),
     "limit_train_batches": ((1.0,), "Set --trainer.max_steps."),
-    "limit_val_batches": ((1.0,), "Set --data.dev_size, or --trainer.val_check_interval."),
+    "limit_val_batches": ((0, 0.0, 1.0), "Set --data.dev_size, or --trainer.val_check_interval."),
     "limit_test_batches": ((1.0,), "Give a shorter --data.test_file."),
     "limit_predict_batches": ((1.0,), "Give predict a shorter file."),
-    "overfit_batches": ((0, 0.0), "Give a short --data.train_file."),
     "check_val_every_n_epoch": ((1,), "Set --trainer.val_check_interval, in steps."),
     "min_epochs": ((0,), "Set --trainer.min_steps."),
     "reload_dataloaders_every_n_epochs": ((0,), "A DataModule's train_tasks is asked at each step."),

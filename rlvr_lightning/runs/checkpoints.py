@@ -15,7 +15,7 @@ from rlvr_lightning.privacy.sharing import shareable, shareable_arguments
 from rlvr_lightning.privacy.variables import as_written, without_keys
 
 KEY = "rlvr_lightning"
-FORMAT = 2
+FORMAT = 1
 ARGUMENTS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}  # Lightning's keys
 RECORD = {"config": dict, "base": str, "blueprint": dict, "origin": dict, "stop_ids": list, "trust_remote_code": bool}
 
@@ -45,7 +45,7 @@ def for_sharing(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def digests_of(checkpoint: Mapping[str, Any]) -> dict[str, str]:
-    """Of the rewards and the base model. A checkpoint of format 1 has none, and is taken to match."""
+    """Of the rewards and the base model. An older checkpoint has none, and is taken to match."""
     return checkpoint.get(KEY, {}).get("digests", {})
 
 

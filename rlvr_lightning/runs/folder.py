@@ -24,7 +24,15 @@ EARLIER = "earlier"  # what a run had left before its rewards changed
 LOCK = ".lock"
 OWN_FILES = (
     *(BEST, MODEL, CONFIG, DIGESTS, "metrics.json", "metrics.jsonl", "metrics.csv", "episodes.jsonl"),
-    *("predictions.jsonl", "failed.jsonl", "*losing_lines.jsonl", "events.out.tfevents.*", "wandb", EVALUATIONS),
+    *(
+        "predictions.jsonl",
+        "failed.jsonl",
+        "*losing_lines.jsonl",
+        "events.out.tfevents.*",
+        "hparams.yaml",
+        "wandb",
+        EVALUATIONS,
+    ),
 )
 
 _folders: WeakKeyDictionary[Trainer, tuple[Path, str | None]] = WeakKeyDictionary()

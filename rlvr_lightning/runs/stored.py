@@ -10,7 +10,7 @@ import yaml
 
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.runs import hub
-from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
+from rlvr_lightning.runs.checkpoints import KEY, digests_of, read_checkpoint
 from rlvr_lightning.runs.folder import BEST, LAST, newest_run
 from rlvr_lightning.runs.trust import ConfigReview
 
@@ -50,7 +50,7 @@ def stored_config(
         config, trainer = ({key: part[key] for key in part if key not in OUTPUTS} for part in (config, trainer))
     elif not Path(str(trainer.get("default_root_dir"))).is_dir():
         trainer.pop("default_root_dir", None)
-    if checkpoint[KEY]["format"] == 1:  # its run passed over these, and they are now obeyed or refused
+    if not digests_of(checkpoint):  # an older run passed over these, which are now obeyed or refused
         trainer = {name: value for name, value in trainer.items() if name not in ONCE_IGNORED}
     review = ConfigReview(config | {"trainer": trainer}, given or {})
     require(

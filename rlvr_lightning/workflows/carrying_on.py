@@ -63,7 +63,7 @@ def _is_left_out(value: object) -> bool:
 
 
 def _less_keys(value: Any) -> Any:
-    """A key may be given as it is or by a variable, and format 1 stored no trace of one."""
+    """A key may be given as it is or by a variable, and older runs stored no trace of one."""
     if isinstance(value, dict):
         return {name: _less_keys(item) for name, item in value.items() if not _is_left_out(item)}
     return list(map(_less_keys, value)) if isinstance(value, list) else value

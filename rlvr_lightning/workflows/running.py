@@ -15,6 +15,7 @@ from rlvr_lightning.callbacks import CollapseWarnings, Progress
 from rlvr_lightning.errors import UserError, brief, log, require
 from rlvr_lightning.files import write_text
 from rlvr_lightning.modules import FullySharded
+from rlvr_lightning.modules.trainer_flags import refuse_unused
 from rlvr_lightning.privacy.sharing import shareable
 from rlvr_lightning.runs.folder import (
     CONFIG,
@@ -71,6 +72,7 @@ def running(settings: Settings) -> Iterator[tuple[Trainer, Path]]:
         options["logger"] = loggers or False
         trainer = _trainer(settings, options, folder)
         check_launch(trainer)
+        refuse_unused(trainer)
         set_run_folder(trainer, folder)
         if is_new:
             write_config(settings, folder)

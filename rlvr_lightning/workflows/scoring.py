@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
-from rlvr_lightning.environments import Episode, Mix, Outcome, Turn
+from rlvr_lightning.environments import Episode, Outcome, Score, Turn
 from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.environments.cells import row_id
 from rlvr_lightning.environments.messages import all_messages, read_messages
-from rlvr_lightning.environments.mix import labelled
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.evaluation import evaluation_of
@@ -58,13 +57,19 @@ def score(
     if missing:
         example = missing[0].task["id"]
         log.warning(f"{len(missing)} of {len(episodes)} tasks have no prediction and count as wrong, like {example}.")
+    objective = data.environment.objective
     answered = [episode for episode in episodes.values() if episode.turns]
     loop.score(data.environment, answered, data.limits)
     FailureWatch().check_set(answered, data.limits.max_failed_share)
     for episode in missing:
+        episode.turns = [Turn([], "")]
+    loop.score(data.environment, missing, replace(data.limits, max_failed_share=1.0))
+    for episode in missing:  # an empty reply shows which shares the task counts in. It may earn nothing.
         episode.outcome = Outcome.NOT_JUDGED
-        episode.score = labelled(episode.task, episode.score) if isinstance(data.environment, Mix) else episode.score
-    metrics = evaluation_of(list(episodes.values()), data.environment.objective).metrics
+        episode.error = None
+        metrics = episode.score.metrics
+        episode.score = Score(0.0, {name: type(value)(0) for name, value in metrics.items() if name != objective})
+    metrics = evaluation_of(list(episodes.values()), objective).metrics
     return Scored(split, metrics | {"missing": len(missing)})
 
 

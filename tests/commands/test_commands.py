@@ -76,7 +76,9 @@ def test_fit_then_validate_test_and_score(cli, recipe):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_fit_says_when_the_best_weights_are_the_starting_ones(cli, recipe, monkeypatch, sign):
-    monkeypatch.setattr("rlvr_lightning.callbacks.GreedyEval._rank", lambda self, step: sign * step)
+    monkeypatch.setattr(
+        "rlvr_lightning.callbacks.GreedyEval._is_best", lambda self, *_: sign > 0 or self.best_step is None
+    )
     assert ("the best weights are the starting ones" in cli("fit", *recipe)[1]) == (sign < 0)
 
 

@@ -1,6 +1,7 @@
 """Servers that go wrong. The stand-in draws as our own samplers do, so a run must equal one on the tree."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -58,6 +59,21 @@ def test_a_group_keeps_to_one_server_and_a_checkpoint_needs_none(fit, cli, model
     assert cli("validate", "--ckpt_path", "served/best.ckpt", "--trust_checkpoint")[0] == 0
     code, _, err = cli("fit", "--ckpt_path", "served/last.ckpt", "--data.environment", "tiny.Letters")
     assert code == 2 and "vLLM with" in err and "--trust_checkpoint" in err
+
+
+def test_a_servers_other_probabilities_are_corrected_for_with_no_lag(fit, model_folder):
+    class Surer(MockVllm):
+        def answer(self, route, body):
+            answer = super().answer(route, body)
+            for choice in answer.get("choices", ()):
+                choice["logprobs"]["token_logprobs"] = [x + 0.01 for x in choice["logprobs"]["token_logprobs"]]
+            return answer
+
+    one_step = "--trainer.max_steps", 1
+    with Surer(model_folder()) as server:
+        assert fit(server.address, more=one_step)[0] == fit(more=one_step)[0] == 0
+    served, local = (lines(f"{folder}/metrics.jsonl")[0]["train/grad_norm"] for folder in ("served", "local"))
+    assert served / local == pytest.approx(math.exp(-0.01), abs=1e-4)
 
 
 @pytest.mark.parametrize("fault", ["dies", "hangs"])

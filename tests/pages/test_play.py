@@ -274,7 +274,7 @@ def test_a_space_answers_from_its_own_folder(cli, tmp_path, model_folder):
     with subprocess.Popen([sys.executable, "app.py"], cwd=space, env=env, stdout=subprocess.PIPE, text=True) as app:
         try:
             assert app.stdout.readline() == "The copy\n"
-            answer = ask(app.stdout.readline().split()[1], "/draw")
+            answer = ask(next(line for line in app.stdout if line.startswith("Open http")).split()[1], "/draw")
         finally:
             app.kill()
     assert "reward 0.25" in answer and "Question" in answer

@@ -218,15 +218,13 @@ def test_a_rendered_prompt_is_never_wrapped_again():
     assert chat.render([quoting]).endswith("mean?<|im_end|>\n<|im_start|>assistant\n")
 
 
-def test_template_options_stay_with_the_tokenizer_and_can_change(caplog):
+def test_template_options_stay_with_the_tokenizer_and_can_change():
     tokenizer = make_tokenizer(SWITCHED, adds_bos=True)
     assert Chat(tokenizer, variables={"quiet": True}).render([ASK]).endswith("<think></think>")
     assert tokenizer.apply_chat_template([ASK], add_generation_prompt=True, tokenize=False).endswith("</think>")
     assert Chat(tokenizer).render([ASK]).endswith("</think>")
     assert Chat(tokenizer, variables={"quiet": False}).render([ASK]) == f"<s>{Chat(make_tokenizer()).render([ASK])}"
-    assert not caplog.text
-    Chat(tokenizer, variables={"quite": True})
-    assert "does not use quite" in caplog.text
+    assert Chat(tokenizer, variables={"quiet": True, "quite": True}).template.unused_options == ["quite"]
 
 
 def test_a_template_writes_the_runs_date():

@@ -12,7 +12,7 @@ from sharing import config, edited, succeeds
 
 from rlvr_lightning.cli import main
 from rlvr_lightning.commands.parsing import settings_of
-from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint, without_secrets
+from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
 from rlvr_lightning.runs.stored import foreign_names, stored_config
 
 CANARY = """\
@@ -266,11 +266,7 @@ def test_no_key_is_saved_or_shown(cli, model_folder):
     logger = json.dumps(spec("pl.loggers.CSVLogger", save_dir="runs/csv", prefix="db://me:SECRET-4@host"))
     text = succeeds(cli("fit", "--config", config(model_folder(), prompts, steps=1), "--trainer.logger", logger))
     files = [path for path in Path("runs/fit-1").rglob("*") if path.is_file()]
-    assert "is not saved" in text and "https://judge.invalid/v1" in Path("runs/fit-1/config.yaml").read_text()
+    assert (
+        "is not saved" in text and "${env:RLVR_DATA_REWARDS_0_ARGS_URL}" in Path("runs/fit-1/config.yaml").read_text()
+    )
     assert "SECRET" not in text and not [path for path in files if b"SECRET" in path.read_bytes()]
-
-
-def test_what_only_looks_like_a_key_stays():
-    kept = {"token_tree": True, "eos_token": "</s>", "answer_key": "a", "model": "me/sk-small-language-model-v2"}
-    keys = {"HF_TOKEN": "x", "headers": {"X-Api-Key": "x"}, "notes": [f"use {mock_hub.TOKEN}", "sk-proj-" + "a1" * 20]}
-    assert without_secrets(kept | keys) == kept | {"headers": {}, "notes": ["use ", ""]}

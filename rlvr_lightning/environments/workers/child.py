@@ -5,16 +5,19 @@ Plain calls run one at a time. Async ones run together, on an event loop that ru
 
 import asyncio
 import atexit
+import gc
 import inspect
+import io
 import os
 import pickle
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 
@@ -37,6 +40,7 @@ class Server:
         self.loop = asyncio.new_event_loop()
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.host: Any = None
+        self.files: WeakSet[Any] = WeakSet()  # opened on import. They are flushed, since a kill may come at any time.
 
     def serve(self) -> None:
         self.loop.add_reader(self.connection.fileno(), self.loop.stop)
@@ -55,6 +59,7 @@ class Server:
         if name != LOAD:
             return getattr(self.host, name)(*pickle.loads(arguments))
         self.host = unpack(arguments)()
+        self.files = _open_files()
         return getattr(self.host, "digest", None)
 
     def _call(self, number: int, call: Callable[[], Any]) -> None:
@@ -78,9 +83,7 @@ class Server:
         self._answer(number, RAISED, as_sent(error, is_loading=self.host is None))
 
     def _answer(self, number: int, status: int, value: Any) -> None:
-        for stream in sys.stdout, sys.stderr:
-            with suppress(Exception):
-                stream.flush()
+        _flush([sys.stdout, sys.stderr, *self.files])
         try:
             data = pickle.dumps((number, status, value))
         except Exception as error:
@@ -117,7 +120,18 @@ def _outlast_signals(connection: Connection) -> None:
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
 
 
-def _kill_children() -> None:
+def _open_files() -> WeakSet[Any]:
+    return WeakSet(each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter))
+
+
+def _flush(files: Iterable[Any]) -> None:
+    for file in files:
+        with suppress(Exception):
+            file.flush()
+
+
+def _clean_up() -> None:
+    _flush(_open_files())  # Python's own shutdown loses the buffer of a file that is in a cycle
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
@@ -127,7 +141,7 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     _outlast_signals(connection)
-    atexit.register(_kill_children)  # the first to be registered, so the last to run
+    atexit.register(_clean_up)  # the first to be registered, so the last to run
     user_code.UserCode.imports_by_name = True
     with suppress(EOFError, ConnectionError):  # the run is over. The user's files are closed as at a script's end.
         Server(connection).serve()
