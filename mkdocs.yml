@@ -25,6 +25,7 @@ nav:
   - How-to:
       - Train and evaluate: training.md
       - Use your prompts and rewards: rewards.md
+      - Handle failing rewards: outcomes.md
       - Write an environment: environments.md
       - Train with tools and agents: tools.md
       - Work in Python: python.md

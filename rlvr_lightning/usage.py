@@ -66,6 +66,7 @@ The tasks:
   --data.rewards LIST              For PromptDataModule: '[exact_match]', or '[file.py:function]'.
   --data.tools LIST                Functions that the model may call: '[tools.py:add]'.
   --data.time_limit SECONDS        For one call of an environment, a tool or a reward.
+  --data.workers N                 Processes for plain tools and rewards, so that slow calls overlap.
   --data.tasks_per_step N
   --data.dev_size N
 

@@ -21,7 +21,7 @@ from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_s
 from rlvr_lightning.modules.model import ModelModule, ours
 from rlvr_lightning.rollout.evaluation import FAILED, Evaluation
 from rlvr_lightning.rollout.outcomes import Tally
-from rlvr_lightning.runs.folder import DIGESTS, EVALUATIONS, evaluation_folder, run_folder
+from rlvr_lightning.runs.folder import BEST, DIGESTS, EVALUATIONS, evaluation_folder, run_folder
 
 DEFAULT_INTERVAL = 50
 ROW_FILES = ("predictions.jsonl", FAILED, "*losing_lines.jsonl")  # known even to a run that has not yet written any
@@ -72,6 +72,7 @@ class GreedyEval(Callback):
         self._rewards = rewards  # the digest of those that gave the history
         self._best_tallies: dict[str, Tally] | None = None
         self._floors: dict[str, float] = {}  # the lowest values of any evaluation so far
+        self._has_lost_best = False
         self._row_files = set(ROW_FILES)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -109,6 +110,13 @@ class GreedyEval(Callback):
         self._rewards = data.reward_digest
         folder = run_folder(trainer)
         origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else folder
+        if self.best_step is not None and trainer.ckpt_path:
+            resumed = Path(trainer.ckpt_path)
+            is_kept = trainer.is_global_zero and Checkpoints.restore_best(resumed, self.best_step, folder / BEST)
+            if not from_all_ranks(is_kept)[0]:  # its scores must not stand for other weights
+                log.info(f"The {BEST} of step {self.best_step} is not beside {resumed}, so the best is chosen anew.")
+                self.best_step = None
+                self._has_lost_best = True
         if self.best_step is not None and self._best_tallies is None:
             self._best_tallies = from_all_ranks(self._recount(evaluation_folder(origin, self.best_step)))[0]
         if not trainer.is_global_zero:
@@ -144,7 +152,8 @@ class GreedyEval(Callback):
         self._saver.listen()  # its own turn comes only after the first evaluation
         step = trainer.global_step
         was_interrupted = step % int(trainer.val_check_interval or 1) == 0 and step not in self.history
-        if not self.history or was_interrupted:
+        if not self.history or was_interrupted or self._has_lost_best:
+            self._has_lost_best = False
             loops.evaluate_now(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -13,12 +13,12 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.environments import Task
-from rlvr_lightning.errors import RunStopped, log, require
+from rlvr_lightning.errors import RunStopped, require
 from rlvr_lightning.files import copy_file, link
 from rlvr_lightning.meters import silence_lost_terminal
 from rlvr_lightning.modules import loops
 from rlvr_lightning.modules.model import ours
-from rlvr_lightning.runs.checkpoints import has_other_rewards, read_checkpoint
+from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.export import export
 from rlvr_lightning.runs.folder import BEST, EVALUATIONS, LAST, MODEL, best_or_last, is_rank_zero, run_folder, step_of
 
@@ -68,22 +68,14 @@ class Checkpoints(Checkpoint):
         )
         if trainer.is_global_zero:
             (run_folder(trainer) / EVALUATIONS).mkdir(exist_ok=True)  # it marks a run's own folder
-            if trainer.ckpt_path:
-                self._restore_best(
-                    Path(trainer.ckpt_path), run_folder(trainer) / BEST, ours(pl_module).data.reward_digest
-                )
 
-    def _restore_best(self, resumed: Path, best: Path, rewards: str) -> None:
-        """The run may have been killed before it named its best checkpoint, or may be going on in a new folder."""
-        checkpoint = read_checkpoint(resumed)
-        step = checkpoint["callbacks"].get("GreedyEval", {}).get("best_step")
-        if step is None or has_other_rewards(checkpoint, rewards) or step_of(best) == step:
-            return
-        for path in resumed, resumed.with_name(BEST):
-            if step_of(path) == step:
-                copy_file(path, best)
-                return
-        log.warning(f"There is no {BEST} of step {step} beside {resumed}, so model/ may not get the best weights.")
+    @staticmethod
+    def restore_best(resumed: Path, step: int, best: Path) -> bool:
+        """Whether `best` now holds that step. The run may have been killed before it named it, or have a new folder."""
+        source = next((path for path in (best, resumed, resumed.with_name(BEST)) if step_of(path) == step), None)
+        if source not in (None, best):
+            copy_file(str(source), best)
+        return source is not None
 
     def listen(self) -> None:
         """Take the signals over, from on_train_start. Lightning puts the earlier handlers back when it is done."""

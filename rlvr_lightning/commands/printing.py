@@ -49,7 +49,7 @@ def _fitted(result: Fitted) -> None:
     print_scores({title: result.history[step] for title, step in steps.items()})
     if best == 0 < last:
         print(f"\nTraining did not raise the dev {result.objective}, so the best weights are the starting ones.")
-    which = "A service failed in every evaluation, so none chose a best step. The last" if best is None else "The best"
+    which = "No evaluation could choose a best step. The last" if best is None else "The best"
     print(f"\n{which} weights are in {result.folder / MODEL}. Next:\n  {result.next_command}")
 
 

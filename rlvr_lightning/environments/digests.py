@@ -125,7 +125,10 @@ def _sources(file: Path) -> list[str]:
 
 
 def _imported(tree: ast.AST, path: Path) -> Iterator[Path]:
-    roots = [path.parent, *(Path(folder) for folder in sys.path if is_users_file(str(Path(folder, "_").absolute())))]
+    roots = [
+        path.parent,
+        *(Path(folder).absolute() for folder in sys.path if is_users_file(str(Path(folder, "_").absolute()))),
+    ]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             package = getattr(node, "module", None) or ""
@@ -133,6 +136,6 @@ def _imported(tree: ast.AST, path: Path) -> Iterator[Path]:
             for name in package, *(f"{package}.{alias.name}" for alias in node.names):
                 for root in path.parents[level - 1 : level] if level else roots:
                     module = root.joinpath(*filter(None, name.split(".")))
-                    for file in module.with_name(f"{module.name}.py"), module / "__init__.py":
+                    for file in Path(f"{module}.py"), module / "__init__.py":
                         if name and file.is_file() and is_users_file(str(file.resolve())):
                             yield file.resolve()

@@ -23,7 +23,7 @@ class Fitted:
     step: int
     signal: int  # that stopped it early, or 0
     history: dict[int, dict[str, float]]  # dev metrics by step
-    best_step: int | None  # None if a service failed in every evaluation
+    best_step: int | None  # None if a service failed in every evaluation, or the best checkpoint is gone
     objective: str
     next_command: str  # to resume it if it was stopped, or else to score it
 

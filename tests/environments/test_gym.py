@@ -15,6 +15,7 @@ EVALUATING = sorted(guards.EVAL_LISTS | guards.EVAL_ARITHMETIC | guards.EVAL_ALG
 
 def one(name):
     gym = ReasoningGym([name])
+    gym.runner.configure(1, in_trainer=True)  # a worker takes seconds to import the package
     return gym, gym.make_task(random.Random(0))
 
 

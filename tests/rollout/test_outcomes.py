@@ -296,7 +296,7 @@ def test_a_step_with_nothing_judged_is_passed_over(cli, model_folder):
     write(
         "mine.py",
         "def f(prompts, trainer_state, **_): return [None if trainer_state.global_step == 1 else 1 for _ in prompts]",
-    )  # noqa: E501
+    )
     succeeds(cli("fit", *flags(model_folder(), ["mine.py:f"], 3), "--output", "run"))
     assert [step["train/not_judged"] for step in lines("run/metrics.jsonl")] == [0, 8, 0]
 

@@ -81,6 +81,14 @@ def test_comments_change_nothing_and_a_run_without_digests_resumes_in_place(cli,
     assert step_of(Path("run/best.ckpt")) == 4 and not Path("runs").exists() and not Path("run/earlier").exists()
 
 
+def test_a_best_score_does_not_outlive_its_checkpoint(cli, model_folder):
+    write("mine.py", "def fall(prompts, trainer_state, **_): return [-trainer_state.global_step] * len(prompts)")
+    succeeds(cli("fit", *flags(model_folder(), ["mine.py:fall"]), "--output", "run"))
+    shutil.copy("run/last.ckpt", "moved.ckpt")
+    succeeds(cli("fit", "--ckpt_path", "moved.ckpt", "--trust_checkpoint", "--trainer.max_steps", 4))
+    assert (best_reward("run"), best_reward("runs/fit-1"), best_reward("runs/fit-1/model")) == (0, -2, -2)
+
+
 def test_in_python_too(tmp_path, model_folder, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = write_rows("rows.jsonl", [{"prompt": str(n)} for n in range(8)])

@@ -4,7 +4,6 @@ Plain calls run one at a time. Async ones run together, on an event loop that ru
 """
 
 import asyncio
-import atexit
 import gc
 import inspect
 import io
@@ -16,6 +15,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
 from typing import Any
 from weakref import WeakSet
 
@@ -141,7 +141,7 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     _outlast_signals(connection)
-    atexit.register(_clean_up)  # the first to be registered, so the last to run
+    Finalize(None, _clean_up, exitpriority=-1000)  # at exit, after the user's handlers and the end of their pools
     user_code.UserCode.imports_by_name = True
     with suppress(EOFError, ConnectionError):  # the run is over. The user's files are closed as at a script's end.
         Server(connection).serve()

@@ -96,7 +96,7 @@ class Runner:
             result_of(in_background(pool.start(), LOOP))
         except BaseException as error:
             self._close()
-            if isinstance(error, Failure) and error.text:  # it is not what was sent, or it could not be unpacked
+            if isinstance(error, Failure) and error.text.startswith(Unshippable.__name__):
                 raise Unshippable(error.text.removeprefix(f"{Unshippable.__name__}: ")) from error
             if isinstance(error, Failure):
                 raise UserError(f"Loading the rewards and tools {error}. Try importing their files.") from error

@@ -69,12 +69,15 @@ def unpack(data: bytes) -> Callable[[], Any]:
     for folder in pickle.load(file):
         package_of(folder)
     unpickler = pickle.Unpickler(file)
-    build = unpickler.load()
-    of_main, states = unpickler.load()
+    try:
+        build = unpickler.load()
+        of_main, states = unpickler.load()
+        fresh = {name: _state_of(import_module(name)) for name in states}
+    except (Exception, SystemExit) as error:
+        raise Unshippable(f"another process cannot load it ({brief(error)})") from error
     vars(sys.modules["__main__"]).update(of_main)  # multiprocessing finds functions there by name
     for name, state in states.items():
-        fresh = _state_of(import_module(name))
-        if changed := [key for key in state if state[key] != fresh.get(key)]:
+        if changed := [key for key in state if state[key] != fresh[name].get(key)]:
             raise Unshippable(f"{name}.{changed[0]} is not what a fresh import gives")
     return build
 
