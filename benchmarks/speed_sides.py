@@ -183,7 +183,7 @@ def greedy(spec: dict[str, Any]) -> dict[str, Any]:
     marks, narrow = [now()], spec["precision"] == "bf16-mixed"
     for step in range(spec["steps"] + 1):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=narrow):
-            metrics = evaluate(data.environment, play, data.train_tasks(step), chunk=module.sample_batch_size).metrics
+            metrics = evaluate(data.environment, play, data.train_tasks(step), chunk=module.rollouts.batch_size).metrics
         marks.append(now())
     result = summary(marks) | {name: metrics[name] for name in ("reply_tokens", "reward")}
     each = sum(parameter.numel() for parameter in module.parameters()) / (spec["steps"] + 1)

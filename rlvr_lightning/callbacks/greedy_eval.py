@@ -12,12 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rlvr_lightning.callbacks.progress import Progress
 from rlvr_lightning.callbacks.saving import Checkpoints
 from rlvr_lightning.engine.ranks import from_all_ranks
-from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
 from rlvr_lightning.environments import Outcome
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.files import copy_file, write_json
 from rlvr_lightning.modules import loops, trainer_flags
-from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
+from rlvr_lightning.modules.evaluating import EvaluationPlan
 from rlvr_lightning.modules.model import ModelModule, ours
 from rlvr_lightning.rollout.evaluation import FAILED, Evaluation
 from rlvr_lightning.rollout.outcomes import Tally
@@ -60,9 +60,11 @@ class GreedyEval(Callback):
         self.keep = keep
         self.truncation = Truncation(top_k, top_p)
         require(
-            samples or self.truncation == WHOLE, "--eval.top_k and --eval.top_p act on samples. Set --eval.samples."
+            samples or self.truncation == NO_TRUNCATION,
+            "--eval.top_k and --eval.top_p act on samples. Set --eval.samples.",
         )
         self.latest: dict[str, float] = {}
+        self._result: Evaluation | None = None  # of the evaluation under way
         self._start_afresh()
 
     def _start_afresh(self, rewards: str | None = None) -> None:
@@ -160,38 +162,32 @@ class GreedyEval(Callback):
         if trainer.global_step not in self.history and not self._saver.signal:
             loops.evaluate_now(trainer)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ours(pl_module).evaluation = None
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        require(
+            isinstance(outputs, Evaluation) or trainer.sanity_checking,  # as it also is after a signal
+            f"{type(pl_module).__name__}'s validation_step and test_step must return what the inherited ones return.",
+        )
+        self._result = outputs
 
-    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = ours(pl_module)
-        result = self._result(trainer, module, "dev")
-        if result and module.is_fitting:
-            self._keep(trainer, result, module.data.environment.objective)
-        elif result:
-            self._write_alone(trainer, result, "dev")
+        self._conclude(trainer, ours(pl_module), "dev")
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if result := self._result(trainer, ours(pl_module), "test"):
-            self._write_alone(trainer, result, "test")
+        self._conclude(trainer, ours(pl_module), "test")
 
-    def _result(self, trainer: Trainer, module: ModelModule, split: str) -> Evaluation | None:
-        """What the module found. None after a sanity check, or if a signal came."""
-        if trainer.sanity_checking:
-            return None
-        if module.evaluation is None:  # a subclass's own `validation_step` need not call ours
-            tasks = module.data.test_tasks if split == "test" else module.data.dev_tasks
-            try:
-                with trainer.precision_plugin.forward_context():
-                    module.evaluation = module.evaluate_on(tasks)
-            except Interrupted:
-                loops.drop_evaluation(trainer)
-                return None
-            log_scores(module, split, module.evaluation.metrics)
-        self.latest = module.evaluation.metrics
-        return module.evaluation
+    def _conclude(self, trainer: Trainer, module: ModelModule, split: str) -> None:
+        result = self._result
+        self._result = None
+        if result and not trainer.sanity_checking:
+            self.latest = result.metrics
+            if module.is_fitting:
+                self._keep(trainer, result, module.data.environment.objective)
+            else:
+                self._write_alone(trainer, result, split)
 
     def _keep(self, trainer: Trainer, result: Evaluation, objective: str) -> None:
         """Add an evaluation to the run's history and its folder, and have the step saved."""
@@ -264,9 +260,9 @@ class GreedyEval(Callback):
         self.history = dict(state_dict["history"])
         self.best_step = state_dict["best_step"]
         self.objective = state_dict["objective"]
-        tallies = state_dict.get("tallies")
+        tallies = state_dict["tallies"]
         self._best_tallies = None if tallies is None else {name: Tally(*each) for name, each in tallies.items()}
-        self._floors = dict(state_dict.get("floors", {}))
+        self._floors = dict(state_dict["floors"])
         self._rewards = None  # the module has dropped the state of a run with others
 
 

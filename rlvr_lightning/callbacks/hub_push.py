@@ -75,7 +75,7 @@ class HubPush(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit" or self.repo_id is None:
             return
-        adapted = ours(pl_module).lora_rank or ours(pl_module).adapter
+        adapted = ours(pl_module).spec.is_adapted
         require(adapted or not self.adapter, "--hub.adapter needs LoRA. Set --model.lora_rank, or leave it out.")
         self._saver = Checkpoints.of(trainer)
         problem = ""
@@ -140,8 +140,10 @@ class HubPush(Callback):
         except (OSError, UserError) as error:
             log.warning(f"Cannot prepare a push to {self.repo_id}: {hub.reason(error)}.")
             return None
-        options = {"adapter": self.adapter, "repo_id": self.repo_id, "base": module.model_name_or_path}
-        return Snapshot({"stage": str(folder / STAGE), "trusted": module.trust_remote_code, **options}, steps, source)
+        options = {"adapter": self.adapter, "repo_id": self.repo_id, "base": module.spec.name}
+        return Snapshot(
+            {"stage": str(folder / STAGE), "trusted": module.spec.trust_remote_code, **options}, steps, source
+        )
 
     def _push(self, snapshot: Snapshot, background: bool) -> None:
         job, steps, source = snapshot

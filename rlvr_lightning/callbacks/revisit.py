@@ -49,7 +49,7 @@ class Revisit(Callback):
     ) -> None:
         module = cast(PolicyGradient, pl_module)
         step, *later = module.steps_to_start()
-        batches = {} if module.is_sampled_ahead(step) else {step: batch}
+        batches = {} if module.rollouts.is_started(step) else {step: batch}
         for step, tasks in (batches | {each: module.data.tasks_ahead(each) for each in later}).items():
             count = min(len(self.waiting), int(self.share * len(tasks)))
             # Random places: a stratified batch has each kind of task in a place of its own.

@@ -15,7 +15,6 @@ from rlvr_lightning.environments.messages import all_messages, transcript
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import json_line
 from rlvr_lightning.modules import loops
-from rlvr_lightning.modules.model import ours
 from rlvr_lightning.rollout.evaluation import prediction
 from rlvr_lightning.runs.folder import run_folder
 
@@ -40,6 +39,7 @@ class RunLog(Callback):
         self.groups = groups
         self.every_n_steps = every_n_steps
         self._unwritten: dict[str, float] | None = None  # a step's row waits for whatever its later hooks log
+        self._elsewhere = {"step", "epoch"}  # and the scores of evaluations, which have files of their own
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -51,10 +51,13 @@ class RunLog(Callback):
         self._unwritten = None
         if row is None:
             return
-        evaluation = ours(pl_module).evaluation
-        elsewhere = {"step", "epoch", *(f"dev/{name}" for name in (evaluation.metrics if evaluation else ()))}
-        logged = {name: float(value) for name, value in loops.logged_in_step(trainer).items() if name not in elsewhere}
+        logged = {name: float(v) for name, v in loops.logged_in_step(trainer).items() if name not in self._elsewhere}
         _append(run_folder(trainer) / METRICS, [row | logged])
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        self._elsewhere |= {f"dev/{name}" for name in getattr(outputs, "metrics", ())}
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: list[Task], batch_idx: int

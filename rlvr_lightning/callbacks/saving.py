@@ -155,5 +155,5 @@ class Checkpoints(Checkpoint):
             if not (folder / LAST).exists():  # resumed with no steps left to take
                 copy_file(str(trainer.ckpt_path), folder / LAST)
             best = read_checkpoint(best_or_last(folder))
-            module = ours(pl_module)
-            export(best, folder / MODEL, base=module.model_name_or_path, trusted=module.trust_remote_code)
+            spec = ours(pl_module).spec
+            export(best, folder / MODEL, base=spec.name, trusted=spec.trust_remote_code)

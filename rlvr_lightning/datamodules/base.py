@@ -13,6 +13,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
+from rlvr_lightning.changes import execution, tuning
 from rlvr_lightning.datamodules.loaders import OneBatch, Steps
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.environments import Environment, Episode, Mix, Task
@@ -55,6 +56,11 @@ class EnvironmentDataModule(LightningDataModule):
         workers: Processes for plain rewards and tools, each with a state of its own. Above 1, slow calls overlap, and
             an environment's `score` runs in them too.
     """
+
+    changeable = {
+        **execution("concurrency", "max_failed_share", "workers"),
+        **tuning("tasks_per_step", "time_limit", "train_file", "dev_file", "test_file"),  # the tasks are compared
+    }
 
     def __init__(
         self,
@@ -363,7 +369,7 @@ class EnvironmentDataModule(LightningDataModule):
     def keep_earlier_split(self, state_dict: dict[str, Any]) -> None:
         """An earlier release may have drawn another dev set from the same tasks, and trained on today's."""
         known = state_dict["fingerprints"]
-        if state_dict.get("split_by", 1) == READING or self._fingerprints["train"] != known["train"]:
+        if state_dict["split_by"] == READING or self._fingerprints["train"] != known["train"]:
             return
         is_split_anew = self._is_dev_shrunk or self._bookkeeping != {"id"} or hasattr(self.environment, "_bookkeeping")
         sizes = None, len(json.loads(state_dict["dev_tasks"])) if "dev_tasks" in state_dict else None
@@ -382,7 +388,7 @@ class EnvironmentDataModule(LightningDataModule):
                 if self._fingerprints[name] == known:
                     continue
                 require(
-                    state_dict.get("reading", 1) < 2 and self.reads_more_than_before(),
+                    state_dict["reading"] < 2 and self.reads_more_than_before(),
                     f"The {name} tasks differ from those that this checkpoint was trained with. Restore the {name} "
                     "file and its settings, or start a new run with --model.model_name_or_path RUN/model.",
                 )

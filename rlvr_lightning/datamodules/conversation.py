@@ -4,7 +4,6 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.layouts import SYSTEM, conversation_of
 from rlvr_lightning.datamodules.reading import read_rows
@@ -54,21 +53,10 @@ class ConversationDataModule(EnvironmentDataModule):
         self,
         environment: Environment | None = None,
         tasks_per_step: int = 32,
-        *,  # those of EnvironmentDataModule
-        train_file: str | None = None,
-        dev_file: str | None = None,
-        test_file: str | None = None,
-        dev_size: int | None = None,
-        seed: int | None = None,
-        dev_seed: int = 0,
-        concurrency: int | None = None,
-        time_limit: float | None = 600.0,
-        max_failed_share: float = 0.2,
-        error_reward: float | None = None,
-        workers: int = 1,
+        **kwargs: Any,
     ) -> None:
         environment = environment or Imitation()
-        super().__init__(**inherited(EnvironmentDataModule, locals()))
+        super().__init__(environment, tasks_per_step, **kwargs)
 
     def load_train(self) -> list[Task]:
         require(self.train_file, "SFT needs conversations. Set --data.train_file.")

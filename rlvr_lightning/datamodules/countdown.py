@@ -1,9 +1,8 @@
 """Countdown puzzles, generated or from files."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.environments.countdown.environment import SYSTEM_PROMPT, TIER_SHARES, Countdown
 
@@ -28,20 +27,8 @@ class CountdownDataModule(EnvironmentDataModule):
         teacher_thinks: bool = True,
         examples: Sequence[str] = (),
         largest_first: bool = False,
-        *,  # those of EnvironmentDataModule
-        tasks_per_step: int = 8,
-        train_file: str | None = None,
-        dev_file: str | None = None,
-        test_file: str | None = None,
-        dev_size: int | None = None,
-        seed: int | None = None,
-        dev_seed: int = 0,
-        concurrency: int | None = None,
-        time_limit: float | None = 600.0,
-        max_failed_share: float = 0.2,
-        error_reward: float | None = None,
-        workers: int = 1,
+        **kwargs: Any,
     ) -> None:
         rules = Countdown(reward, system_prompt, tier_shares, teacher_thinks, examples, largest_first)
-        super().__init__(rules, **inherited(EnvironmentDataModule, locals()))
+        super().__init__(rules, **kwargs)
         self.save_hyperparameters(logger=False)

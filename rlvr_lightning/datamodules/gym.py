@@ -1,6 +1,7 @@
 """Tasks from the reasoning-gym package."""
 
-from rlvr_lightning.arguments import inherited
+from typing import Any
+
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.environments.gym.environment import SYSTEM_PROMPT, ReasoningGym
 
@@ -17,20 +18,8 @@ class ReasoningGymDataModule(EnvironmentDataModule):
         self,
         tasks: list[str | dict],
         system_prompt: str = SYSTEM_PROMPT,
-        *,  # those of EnvironmentDataModule
-        tasks_per_step: int = 8,
-        train_file: str | None = None,
-        dev_file: str | None = None,
-        test_file: str | None = None,
-        dev_size: int | None = None,
-        seed: int | None = None,
-        dev_seed: int = 0,
-        concurrency: int | None = None,
-        time_limit: float | None = 600.0,
-        max_failed_share: float = 0.2,
-        error_reward: float | None = None,
-        workers: int = 1,
+        **kwargs: Any,
     ) -> None:
         gym = ReasoningGym(tasks, system_prompt)
-        super().__init__(gym, **inherited(EnvironmentDataModule, locals()))
+        super().__init__(gym, **kwargs)
         self.save_hyperparameters(logger=False)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerState
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows
 from rlvr_lightning.datamodules.reading.rows import without_padding
@@ -68,24 +67,15 @@ class PromptDataModule(EnvironmentDataModule):
         tools: list[Named] | None = None,
         max_turns: int | None = None,
         environment_factory: Named | dict[str, Named] | None = None,
-        *,  # those of EnvironmentDataModule
-        tasks_per_step: int = 8,
-        train_file: str | None = None,
-        dev_file: str | None = None,
-        test_file: str | None = None,
-        dev_size: int | None = None,
-        seed: int | None = None,
-        dev_seed: int = 0,
-        concurrency: int | None = None,
-        max_failed_share: float = 0.2,
-        error_reward: float | None = None,
-        workers: int = 1,
+        **kwargs: Any,
     ) -> None:
-        require(dataset is None or not train_file, "Set --data.dataset or --data.train_file, not both.")
+        require(dataset is None or not kwargs.get("train_file"), "Set --data.dataset or --data.train_file, not both.")
         require(not dev_split or dataset is not None, "--data.dev_split needs --data.dataset.")
-        require(not (dev_split and dev_file), "Set --data.dev_split or --data.dev_file, not both.")
+        require(not (dev_split and kwargs.get("dev_file")), "Set --data.dev_split or --data.dev_file, not both.")
         require(not max_turns or tools or environment_factory, "--data.max_turns needs --data.tools.")
-        settings: dict[str, Any] = inherited(Prompts, locals()) | {"rewards": rewards or [], "tools": tools or []}
+        settings: dict[str, Any] = {"rewards": rewards or [], "true_score": true_score, "tools": tools or []}
+        settings |= {"system_prompt": system_prompt, "prompt_column": prompt_column, "conversational": conversational}
+        settings |= {"time_limit": time_limit, "workers": kwargs.get("workers", 1)}
         prompts: Prompts
         if environment_factory:
             prompts = FactoryPrompts(environment_factory, max_turns=max_turns, **settings)
@@ -96,11 +86,9 @@ class PromptDataModule(EnvironmentDataModule):
         rewards = _plain(rewards)
         tools = _plain(tools)
         environment_factory = _plain(environment_factory)
-        train_file = _plain(train_file)
-        dev_file = _plain(dev_file)
-        test_file = _plain(test_file)
+        kwargs = _plain(kwargs)
         dataset = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
-        super().__init__(prompts, **inherited(EnvironmentDataModule, locals()))
+        super().__init__(prompts, time_limit=time_limit, **kwargs)
         self.save_hyperparameters(logger=False)
         self.dataset = dataset or source
         self.dataset_config = dataset_config

@@ -1,8 +1,7 @@
 """Games of Tic-Tac-Toe."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.datamodules.base import EnvironmentDataModule
 from rlvr_lightning.environments.tictactoe.environment import SYSTEM_PROMPT, TicTacToe
 from rlvr_lightning.environments.tictactoe.game import EVALUATION_TURNS
@@ -34,22 +33,10 @@ class TicTacToeDataModule(EnvironmentDataModule):
         exact: bool = True,
         teacher_thinks: bool = True,
         numbered: bool = False,
-        *,  # those of EnvironmentDataModule
-        tasks_per_step: int = 8,
-        train_file: str | None = None,
-        dev_file: str | None = None,
-        test_file: str | None = None,
-        dev_size: int | None = None,
-        seed: int | None = None,
-        dev_seed: int = 0,
-        concurrency: int | None = None,
-        time_limit: float | None = 600.0,
-        max_failed_share: float = 0.2,
-        error_reward: float | None = None,
-        workers: int = 1,
+        **kwargs: Any,
     ) -> None:
         rules = TicTacToe(
             history, opener, epsilon_min, epsilon_max, max_turns, system_prompt, exact, teacher_thinks, numbered
         )
-        super().__init__(rules, **inherited(EnvironmentDataModule, locals()))
+        super().__init__(rules, **kwargs)
         self.save_hyperparameters(logger=False)

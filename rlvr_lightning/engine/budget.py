@@ -24,17 +24,17 @@ class Budget(NamedTuple):
     resident: bool  # whether the sampler keeps its buffers during the update
 
 
-def budget_of(model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None) -> Budget:
-    """`narrow` is bf16-mixed, `reference` a KL term, and `shards` the number of FSDP's ranks."""
+def budget_of(model: PreTrainedModel, bf16: bool, trains: bool, reference: bool, shards: int | None) -> Budget:
+    """`bf16` is bf16-mixed, `reference` a KL term, and `shards` the number of FSDP's ranks."""
     if model.device.type != "cuda":
         return Budget(psutil.virtual_memory().total / 4 / GIB, CPU_MICRO_BATCH, resident=False)
     total = torch.cuda.get_device_properties(model.device).total_memory
     allowed = total * torch.cuda.get_per_process_memory_fraction(model.device)
-    return gpu_budget(allowed, model, narrow, trains, reference, shards)
+    return gpu_budget(allowed, model, bf16, trains, reference, shards)
 
 
 def gpu_budget(
-    total: float, model: PreTrainedModel, narrow: bool, trains: bool, reference: bool, shards: int | None
+    total: float, model: PreTrainedModel, bf16: bool, trains: bool, reference: bool, shards: int | None
 ) -> Budget:
     """The same for a GPU of `total` bytes. docs/scaling.md has the bytes for each weight."""
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -43,7 +43,7 @@ def gpu_budget(
     state = trained * (8 + 4 * reference) if trains else 0  # Adam's two moments, and the reference
     held = (weights + state) / (shards or 1)
     is_small = sum(weight.numel() for weight in model.parameters()) <= COPY_UP_TO
-    casts = 2 * trained if narrow else 0
+    casts = 2 * trained if bf16 else 0
     copy = (casts or 4 * trained) + frozen_bytes if is_small else casts  # the sampler's
     to_sample = copy + (weights if shards else 0)
     to_update = 4 * trained + casts if trains else 0  # the gradients too
@@ -56,13 +56,13 @@ def gpu_budget(
         for_cache = spare - to_sample
         for_update = spare - to_update
     # A pool that grows holds its old tensors for a moment. An open prefix comes on top of a micro-batch.
-    tokens = int(for_update / 2 / _bytes_per_token(model, narrow)) // 256 * 256
+    tokens = int(for_update / 2 / _bytes_per_token(model, bf16)) // 256 * 256
     least, most = GPU_MICRO_BATCH
     return Budget(max(0.25, 0.75 * for_cache / GIB), min(max(tokens, least), most), resident)
 
 
-def _bytes_per_token(model: PreTrainedModel, narrow: bool) -> float:
+def _bytes_per_token(model: PreTrainedModel, bf16: bool) -> float:
     """The activations that a backward pass needs. About 1 MB for SmolLM2-135M in bf16, as measured."""
     config = model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    return config.num_hidden_layers * (32 * config.hidden_size + 8 * inner) * (1 if narrow else 1.7)
+    return config.num_hidden_layers * (32 * config.hidden_size + 8 * inner) * (1 if bf16 else 1.7)

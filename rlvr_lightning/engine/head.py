@@ -13,14 +13,14 @@ from rlvr_lightning.engine.linear import compute_dtype
 CHUNK = 2**23  # logits at a time: 32 MB in fp32
 
 
-class Squash(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to the output of its head: Granite and Cohere scale it, and Gemma caps it."""
 
     scale: float = 1.0
     cap: float | None = None
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Squash":
+    def of(cls, model: PreTrainedModel) -> "LogitTransform":
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
@@ -55,14 +55,16 @@ class _Chunk(NamedTuple):
     logits: Tensor  # [nodes, vocabulary]
 
 
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, squash: Squash) -> Iterator[_Chunk]:
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, transform: LogitTransform
+) -> Iterator[_Chunk]:
     size = rows_at_once(len(weight), hidden.device)
     bias = None if bias is None else bias.to(hidden.dtype)
     edges = torch.searchsorted(rows, torch.arange(0, len(hidden) + size, size, device=rows.device)).tolist()
     for index, start in enumerate(range(0, len(hidden), size)):
         nodes = slice(start, start + size)
         pairs = slice(edges[index], edges[index + 1])
-        yield _Chunk(nodes, pairs, rows[pairs] - start, squash(linear(hidden[nodes], weight, bias)))
+        yield _Chunk(nodes, pairs, rows[pairs] - start, transform(linear(hidden[nodes], weight, bias)))
 
 
 class _Head(torch.autograd.Function):
@@ -74,17 +76,17 @@ class _Head(torch.autograd.Function):
         bias: Tensor | None,
         rows: Tensor,
         tokens: Tensor,
-        squash: Squash,
+        transform: LogitTransform,
         temperature: float,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
         weight = weight.to(hidden.dtype)
         ctx.save_for_backward(hidden, weight, bias, rows, tokens)
-        ctx.squash = squash
+        ctx.transform = transform
         ctx.temperature = temperature
         ctx.with_entropy = with_entropy
         chosen, entropy = (torch.zeros(len(x), device=hidden.device) for x in (rows, hidden))
-        for nodes, pairs, local, logits in _chunks(hidden, weight, bias, rows, squash):
+        for nodes, pairs, local, logits in _chunks(hidden, weight, bias, rows, transform):
             logp = tempered(logits, temperature)
             chosen[pairs] = logp[local, tokens[pairs]]
             if with_entropy:
@@ -97,7 +99,7 @@ class _Head(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for nodes, pairs, local, logits in _chunks(hidden, weight, bias, rows, ctx.squash):
+        for nodes, pairs, local, logits in _chunks(hidden, weight, bias, rows, ctx.transform):
             # d log p(t) / d logits = onehot(t) - p, and d entropy / d logits = -p (log p + entropy).
             logp = tempered(logits, ctx.temperature)
             factor = logp.new_zeros(len(logp)).index_add_(0, local, d_chosen[pairs])[:, None]
@@ -105,8 +107,8 @@ class _Head(torch.autograd.Function):
                 factor = factor + d_entropy[nodes, None] * (logp + entropy_of(logp)[:, None])
             d_logits = logp.exp_().mul_(-factor / ctx.temperature)
             d_logits.index_put_((local, tokens[pairs]), d_chosen[pairs] / ctx.temperature, accumulate=True)
-            if ctx.squash != Squash():
-                d_logits *= ctx.squash.slope(logits)
+            if ctx.transform != LogitTransform():
+                d_logits *= ctx.transform.slope(logits)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
@@ -127,4 +129,6 @@ def log_probs(
     """
     layer = model.get_output_embeddings()
     hidden = hidden.to(compute_dtype(layer.weight))
-    return _Head.apply(hidden, layer.weight, layer.bias, rows, tokens, Squash.of(model), temperature, with_entropy)
+    return _Head.apply(
+        hidden, layer.weight, layer.bias, rows, tokens, LogitTransform.of(model), temperature, with_entropy
+    )

@@ -59,12 +59,12 @@ class Policy(nn.Module):
         # Dropout would make the update's probabilities differ from those that were sampled from.
         return super().train(False)
 
-    def use_tree(self, narrow: bool = False, gradients: bool = True) -> None:
+    def use_tree(self, bf16: bool = False, gradients: bool = True) -> None:
         """Switch to the tree if it gives what the plain path gives on a probe. Otherwise say why not.
 
-        The probe runs as the run will: under bf16 autocast if `narrow`, and with `gradients` if it trains.
+        The probe runs as the run will: under bf16 autocast if `bf16`, and with `gradients` if it trains.
         """
-        problem = probe.problem_with_tree(self.network, narrow, gradients)
+        problem = probe.problem_with_tree(self.network, bf16, gradients)
         self.on_tree = problem is None
         if problem:
             name = type(self.network).__name__
@@ -151,7 +151,7 @@ class Policy(nn.Module):
                 sampler.update_weights()
                 yield sampler
             finally:
-                sampler.rest()
+                sampler.sleep()
         self._sampler = sampler
 
     def twin(self) -> Self:

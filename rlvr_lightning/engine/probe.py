@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlvr_lightning.engine.head import Squash
+from rlvr_lightning.engine.head import LogitTransform
 from rlvr_lightning.engine.loading import context_length
 from rlvr_lightning.engine.rotary import NEVER, switch_length
 from rlvr_lightning.engine.samplers import Request, SamplerSettings, TreeSampler
 from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs
 from rlvr_lightning.engine.tree import Ids, layers
-from rlvr_lightning.engine.tree.attention import Rule
-from rlvr_lightning.engine.tree.branches import Branches
+from rlvr_lightning.engine.tree.attention import AttentionParams
+from rlvr_lightning.engine.tree.branches import PrefillWalk
 from rlvr_lightning.engine.tree.passes import ALL, tree_batches
 from rlvr_lightning.engine.tree.scoring import OpenPasses, close, tree_log_probs
 from rlvr_lightning.engine.tree.walk import Unsupported, hidden_states
@@ -32,24 +32,24 @@ LARGE = 200.0  # a score or a logit that any cap would bite
 KEPT_OF_GRADIENT = 1024  # numbers for each tensor, so that a large model needs no room for two gradients
 
 
-def problem_with_tree(model: PreTrainedModel, narrow: bool, gradients: bool) -> str | None:
+def problem_with_tree(model: PreTrainedModel, bf16: bool, gradients: bool) -> str | None:
     """Why the model cannot run on the tree, or None."""
     try:
         layers.prepare(model)
         if type(model.get_output_embeddings()) is not nn.Linear:
             raise Unsupported("its output head is not a plain linear layer")
         is_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
-        with _precision(model, narrow and not is_fp32), torch.no_grad():  # as sharp as the weights allow
+        with _precision(model, bf16 and not is_fp32), torch.no_grad():  # as sharp as the weights allow
             _check_large_logits(model)
             _check_large_scores(model, is_fp32)
             _check_far_positions(model, is_fp32)
             traces = _check_sampling(model, is_fp32)
-        if narrow and is_fp32:
-            with _precision(model, narrow):
+        if bf16 and is_fp32:
+            with _precision(model, bf16):
                 traces = _check_sampling(model, exact=False)
         if gradients:
-            with _precision(model, narrow):
-                _check_gradients(model, traces, is_fp32 and not narrow)
+            with _precision(model, bf16):
+                _check_gradients(model, traces, is_fp32 and not bf16)
     except Exception as error:  # an unknown architecture can fail in any way
         if is_out_of_memory(error):
             raise
@@ -58,9 +58,9 @@ def problem_with_tree(model: PreTrainedModel, narrow: bool, gradients: bool) -> 
 
 
 @contextmanager
-def _precision(model: PreTrainedModel, narrow: bool) -> Iterator[None]:
+def _precision(model: PreTrainedModel, bf16: bool) -> Iterator[None]:
     try:
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=narrow):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
             yield
     finally:
         torch.clear_autocast_cache()  # casts made without gradients must not serve a pass with them
@@ -84,7 +84,7 @@ def _check_sampling(model: PreTrainedModel, exact: bool) -> list[Trace]:
     sampler = TreeSampler(model, SamplerSettings(cache_gib=64))  # a limit, of which it takes next to nothing
     sampler.update_weights()
     samples = sampler.sample(requests)
-    sampler.rest()
+    sampler.sleep()
     traces: list[Trace] = [[Span(r.context, tuple(s.ids))] for r, s in zip(requests, samples, strict=True)]
     plain = plain_log_probs(model, traces, 1.0, False)[0]
     tree = tree_log_probs(model, tree_batches(traces, ALL, switch_length(model.config))[0], 1.0, False)[0]
@@ -100,20 +100,20 @@ def _check_large_logits(model: PreTrainedModel) -> None:
     large = torch.linspace(-LARGE, LARGE, layer.out_features, device=model.device)
     with layer.register_forward_hook(lambda _, inputs, output: large.expand_as(output).clone()):
         logits = model(input_ids=torch.tensor([_ids(model)[:1]], device=model.device), use_cache=False).logits
-    _compare("large logits", Squash.of(model)(large), logits[0, 0], 1e-3)
+    _compare("large logits", LogitTransform.of(model)(large), logits[0, 0], 1e-3)
 
 
-def _walk(model: PreTrainedModel, sequences: Sequence[Ids], kind: type[Branches] = Branches) -> Any:
+def _walk(model: PreTrainedModel, sequences: Sequence[Ids], kind: type[PrefillWalk] = PrefillWalk) -> Any:
     (batch,) = tree_batches([[Span(ids, (0,))] for ids in sequences], ALL, switch_length(model.config))
     return kind(batch.passes[0].subtree, OpenPasses(batch.passes[0], batch.owners, model.device), model.device)
 
 
-class _Measuring(Branches):
+class _Measuring(PrefillWalk):
     """Finds the first attention layer, and its largest score."""
 
     layer: Any = None
 
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: AttentionParams) -> Tensor:
         if self.layer is None:
             self.layer = layer
             self.largest = float((q[:, 0].float() @ k[:, 0].float().T).abs().max()) * rule.scale

@@ -13,6 +13,15 @@ def own_rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def own_share(count: int) -> slice:
+    """This rank's run of neighbouring items: neighbours share the most tokens."""
+    return slice(-(-count * own_rank() // world_size()), -(-count * (own_rank() + 1) // world_size()))
+
+
 def from_all_ranks(value: Any) -> list[Any]:
     """Each rank's `value`, in rank order."""
     if not (dist.is_available() and dist.is_initialized()):

@@ -297,7 +297,7 @@ class StatelessWorld(World):
 
 
 def has_worlds(kind: type[Environment]) -> bool:
-    """Whether it has an `open` of its own. A class from before worlds may use that name for a board or a flag."""
+    """Whether it has an `open` of its own, and not a board or a flag of that name."""
     return inspect.isfunction(kind.open) and kind.open is not Environment.open
 
 

@@ -1,4 +1,4 @@
-"""Tools for `token_advantages`."""
+"""Tools for `advantages` and `token_advantages`."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,10 @@ from torch import Tensor
 
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.errors import UserError, require
+
+
+def standardized(rewards: Tensor) -> Tensor:
+    return (rewards - rewards.mean()) / (rewards.std() + 1e-4)
 
 
 def rewards_by_turn(episode: Episode, total: float | None = None) -> list[float]:

@@ -1,14 +1,13 @@
 """Decoupled clip and dynamic sampling policy optimization (Yu et al. 2025, arXiv:2503.14476)."""
 
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.modules.grpo import GRPO
-from rlvr_lightning.modules.policy_gradient import Group, equal_rewards
+from rlvr_lightning.modules.step import Group, equal_rewards
 
 
 class DAPO(GRPO):
@@ -30,43 +29,9 @@ class DAPO(GRPO):
         mask_cut_off: bool = False,
         length_penalty: float = 1.0,
         penalty_share: float = 0.2,
-        *,  # those of GRPO
-        epsilon: float = 0.2,
-        group_size: int = 8,
-        temperature: float = 1.0,
-        beta: float = 0.0,
-        entropy_bonus: float = 0.0,
-        updates_per_step: int = 1,
-        max_lag: int = 0,
-        importance_cap: float = 3.0,
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(GRPO, locals()))
+        super().__init__(model_name_or_path, epsilon_high=epsilon_high, **kwargs)
         require(max_draws >= 1, "--model.max_draws must be at least 1.")
         require(length_penalty >= 0, "--model.length_penalty is taken off the reward, so it must be 0 or more.")
         require(0 < penalty_share <= 1, "--model.penalty_share must be above 0 and at most 1.")

@@ -1,12 +1,11 @@
 """On-policy distillation (Agarwal et al. 2023, arXiv:2306.13649; Lu et al. 2025, Thinking Machines)."""
 
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.engine.loading import context_length
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.environments import Episode
@@ -33,45 +32,14 @@ class Distill(PolicyGradient):
         teacher_name_or_path: str | None = None,
         hint: str | None = None,
         reward_weight: float = 0.0,
-        *,  # those of PolicyGradient
-        group_size: int = 8,
-        temperature: float = 1.0,
-        beta: float = 0.0,
-        entropy_bonus: float = 0.0,
-        updates_per_step: int = 1,
-        max_lag: int = 0,
-        importance_cap: float = 3.0,
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(PolicyGradient, locals()))
+        super().__init__(model_name_or_path, **kwargs)
         require(teacher_name_or_path or hint, "Distill needs --model.teacher_name_or_path, --model.hint, or both.")
         require(reward_weight >= 0, "--model.reward_weight must be 0 or more.")
-        require(not reward_weight or group_size > 1, "Rewards are compared within a group. Raise --model.group_size.")
+        require(
+            not reward_weight or self.group_size > 1, "Rewards are compared within a group. Raise --model.group_size."
+        )
         if not reward_weight:
             self.refuse_overrides(Distill, dict.fromkeys(["rewards", "advantages"], "token_advantages"))
         self.teacher_name_or_path = teacher_name_or_path and str(teacher_name_or_path)
@@ -96,7 +64,7 @@ class Distill(PolicyGradient):
             raise RunStopped(f"{longest} tokens are too many for the teacher. Lower --model.max_episode_tokens.")
         as_started = self.reference.swapped_in() if self.reference and not self.teachers else nullcontext()
         with self.timed("teacher"), as_started:
-            return self.measure_tokens(teacher, traces, lambda batch: teacher(batch, self.temperature)[0])
+            return self.updater.measure_tokens(teacher, traces, lambda batch: teacher(batch, self.temperature)[0])
 
     def needs_starting_weights(self) -> bool:
         return super().needs_starting_weights() or (self.is_fitting and not self.teacher_name_or_path)
@@ -106,6 +74,6 @@ class Distill(PolicyGradient):
         for task in (self.data.train_pool or self.data.train_tasks(0)) if self.hint else ():
             hint_for(str(self.hint), task)
         if (name := self.teacher_name_or_path) and not self.teachers:
-            require_same_vocabulary(name, self.chat.tokenizer, self.trust_remote_code)
-            narrow = self.trainer.precision == "bf16-mixed"
-            self.teachers = [load_teacher(name, self.policy, narrow, self.trust_remote_code)]
+            require_same_vocabulary(name, self.chat.tokenizer, self.spec.trust_remote_code)
+            bf16 = self.trainer.precision == "bf16-mixed"
+            self.teachers = [load_teacher(name, self.policy, bf16, self.spec.trust_remote_code)]

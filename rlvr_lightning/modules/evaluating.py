@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from lightning.pytorch import LightningModule
 
-from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout.metrics import ASIDES
 
@@ -24,7 +24,7 @@ class EvaluationPlan:
     temperature: float = 1.0
     progress: Callable[[list[Episode], int], None] | None = None  # hears of the episodes so far, and of their total
     should_stop: Callable[[], bool] | None = None  # asked between batches of episodes
-    truncation: Truncation = WHOLE  # of the samples
+    truncation: Truncation = NO_TRUNCATION  # of the samples
 
 
 def log_scores(module: LightningModule, split: str, metrics: dict[str, float]) -> None:

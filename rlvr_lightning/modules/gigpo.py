@@ -2,20 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
-from rlvr_lightning.environments import Episode
 from rlvr_lightning.errors import require
-from rlvr_lightning.modules.credit import by_token, discounted, rewards_by_turn
-from rlvr_lightning.modules.grpo import GRPO, standardized
-from rlvr_lightning.modules.policy_gradient import Group, PolicyGradient
+from rlvr_lightning.modules.clipped import Clipped
+from rlvr_lightning.modules.credit import by_token, discounted, rewards_by_turn, standardized
+from rlvr_lightning.modules.step import Group
 
 
-class GiGPO(GRPO):
+class GiGPO(Clipped):
     """A turn has its episode's advantage, plus one among the group's turns that met the same state.
 
     The loss is GRPO's, as a mean over all reply tokens.
@@ -32,44 +30,9 @@ class GiGPO(GRPO):
         discount: float = 0.95,
         turn_weight: float = 1.0,
         scale_rewards: bool = False,
-        *,  # those of GRPO
-        epsilon: float = 0.2,
-        epsilon_high: float | None = None,
-        group_size: int = 8,
-        temperature: float = 1.0,
-        beta: float = 0.0,
-        entropy_bonus: float = 0.0,
-        updates_per_step: int = 1,
-        max_lag: int = 0,
-        importance_cap: float = 3.0,
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(GRPO, locals()))
+        super().__init__(model_name_or_path, **kwargs)
         require(0 <= discount <= 1, "--model.discount must be from 0 to 1.")
         require(turn_weight >= 0, "--model.turn_weight must be 0 or more.")
         self.discount = discount
@@ -99,6 +62,3 @@ class GiGPO(GRPO):
                 for (place, number), advantage in zip(returns, advantages.tolist(), strict=True):
                     by_turn[place][number] = advantage
         return list(map(by_token, group, by_turn))
-
-    def weights(self, episodes: list[Episode]) -> list[float]:
-        return PolicyGradient.weights(self, episodes)

@@ -1,10 +1,9 @@
 """Group sequence policy optimization (Zheng et al. 2025, arXiv:2507.18071)."""
 
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.modules.grpo import GRPO
 from rlvr_lightning.modules.tokens import Tokens
 
@@ -22,43 +21,9 @@ class GSPO(GRPO):
         model_name_or_path: str,
         epsilon: float = 3e-4,
         epsilon_high: float | None = 4e-4,
-        *,  # those of GRPO
-        group_size: int = 8,
-        temperature: float = 1.0,
-        beta: float = 0.0,
-        entropy_bonus: float = 0.0,
-        updates_per_step: int = 1,
-        max_lag: int = 0,
-        importance_cap: float = 3.0,
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
-        **kwargs: Any,  # for a further base, as in `class Mine(GSPO, DAPO)`
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(GRPO, locals()), **kwargs)
+        super().__init__(model_name_or_path, epsilon=epsilon, epsilon_high=epsilon_high, **kwargs)
 
     def ratio(self, tokens: Tokens) -> Tensor:
         # Every token carries its episode's loss, so GRPO's mean over the episode counts that loss once.

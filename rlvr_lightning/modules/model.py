@@ -1,12 +1,9 @@
 """A language model in a LightningModule: loading it, playing episodes with it, and checkpoints."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import date
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Literal, cast
 
 import torch
@@ -14,50 +11,30 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch.nn.modules.module import _IncompatibleKeys
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rlvr_lightning import __version__
+from rlvr_lightning.changes import execution, tuning
 from rlvr_lightning.datamodules import EnvironmentDataModule
-from rlvr_lightning.engine import adapters, allocator, blueprint, loading, sharding, vision
+from rlvr_lightning.engine import adapters, blueprint, loading, sharding
 from rlvr_lightning.engine.budget import Budget, budget_of
-from rlvr_lightning.engine.fingerprints import require_same_weights, weights_digest
 from rlvr_lightning.engine.policy import Policy
-from rlvr_lightning.engine.ranks import failing_together, from_all_ranks
-from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
-from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
-from rlvr_lightning.engine.samplers.vllm import VllmSampler
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
 from rlvr_lightning.engine.servers.launching import serve_command
-from rlvr_lightning.engine.servers.options import ServerOptions
-from rlvr_lightning.engine.servers.pool import ServerPool
-from rlvr_lightning.engine.tree.walk import checkpoint_layers
 from rlvr_lightning.environments import Environment, Episode, Message, Task
 from rlvr_lightning.environments.call_format import as_plain_text
-from rlvr_lightning.errors import UserError, brief, memory_advice, require
+from rlvr_lightning.errors import UserError, memory_advice, require
 from rlvr_lightning.modules import loops, trainer_flags
 from rlvr_lightning.modules.evaluating import EvaluationPlan, Interrupted, log_scores
-from rlvr_lightning.modules.playing import Share, play_share
-from rlvr_lightning.modules.strategy import (
-    AbortOnFailure,
-    FullySharded,
-    hide_from_ddp,
-    share_of,
-)
+from rlvr_lightning.modules.policy_loader import ModelSpec, Use, carry_over, load_policy
+from rlvr_lightning.modules.strategy import AbortOnFailure, FullySharded, hide_from_ddp
 from rlvr_lightning.privacy.keys import holds_key
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.evaluation import Evaluation, evaluate, sample_pass_at_k
-from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.rollout.rollouts import ModelPlayer, Rollouts, SamplingParams
 from rlvr_lightning.rollout.watch import FailureWatch
-from rlvr_lightning.runs.checkpoints import (
-    ARGUMENTS,
-    FORMAT,
-    KEY,
-    CheckpointFiles,
-    has_other_rewards,
-    plain_values,
-    spec_of,
-    stored_arguments,
-)
+from rlvr_lightning.runs.checkpoints import ARGUMENTS, CheckpointFiles, plain_values, spec_of, stored_arguments
+from rlvr_lightning.runs.migrations import KEY, migrate
+from rlvr_lightning.runs.record import RunRecord
 
 KEEP_SCORES = ("GreedyEval", "CollapseWarnings", "EarlyStopping", "ModelCheckpoint")  # callbacks, in their state
 
@@ -79,7 +56,7 @@ class ModelModule(LightningModule):
         token_tree: Compute each distinct token once. False takes the plain padded path, to sample and to train.
         trust_remote_code: Run Python code that comes with the model.
         sampler: What writes the replies: tree, plain, vllm, or the import path of a Sampler class.
-        cache_gib: The limit on the sampler's cache. By default, what the device can spare.
+        cache_gib: The limit on the sampler's KV cache. By default, what the device can spare.
         compile_decoding: Put the sampler's decode step through torch.compile, which takes a while at the start.
         chat_template_kwargs: The chat template's own options, such as {"enable_thinking": false}.
         vllm_servers: For the sampler vllm, the addresses of running servers. With none, the run starts its own.
@@ -89,6 +66,13 @@ class ModelModule(LightningModule):
     policy: Policy
     device_budget: Budget
     chat: Chat
+    record: RunRecord
+
+    changeable = {
+        **execution("sample_batch_size", "activation_checkpointing", "cache_gib", "compile_decoding"),
+        **execution("vllm_servers", "vllm_options"),
+        **tuning("token_tree", "sampler", "trust_remote_code"),
+    }
 
     has_value_head = False
     temperature = 1.0  # of training
@@ -123,40 +107,22 @@ class ModelModule(LightningModule):
         for kind in type(self).__mro__:
             self.refuse_overrides(kind, vars(kind).get("unused_hooks", {}))
         require(max_new_tokens >= 1, "--model.max_new_tokens must be at least 1.")
-        require(sample_batch_size >= 1, "--model.sample_batch_size must be at least 1.")
-        require(lora_rank >= 0, "--model.lora_rank must be 0 (train all weights) or more.")
-        require(not quantization or lora_rank or adapter, "Quantized weights are frozen. Set --model.lora_rank too.")
-        require(cache_gib is None or 0 < cache_gib < math.inf, "--model.cache_gib must be a number above 0, or null.")
-        require(sampler == "vllm" or not vllm_servers, "To use --model.vllm_servers, set --model.sampler vllm too.")
-        self.sampler_class = None if sampler == "vllm" else _sampler_class(sampler)
-        self.server_options = ServerOptions.of(vllm_servers, vllm_options) if sampler == "vllm" else None
-        self.servers: ServerPool | None = None
-        self._has_loaded_state = False
-        self.cache_gib = cache_gib
-        self.compile_decoding = compile_decoding
-        self.chat_template_kwargs = chat_template_kwargs
-        self.model_name_or_path = str(model_name_or_path)
-        self.trust_remote_code = trust_remote_code
+        self.spec = ModelSpec(
+            str(model_name_or_path),
+            *(lora_rank, lora_alpha, lora_targets, adapter, quantization),
+            *(activation_checkpointing, token_tree, trust_remote_code, chat_template_kwargs),
+        )
+        self.rollouts = Rollouts(sampler, sample_batch_size, cache_gib, compile_decoding, vllm_servers, vllm_options)
         self.max_new_tokens = max_new_tokens
         self.max_episode_tokens = max_episode_tokens
-        self.lora_rank = lora_rank
-        self.lora_alpha = lora_alpha
-        self.lora_targets = lora_targets
-        self.adapter = adapter
-        self.quantization = quantization
-        self.activation_checkpointing = activation_checkpointing
-        self.token_tree = token_tree
-        self.sample_batch_size = sample_batch_size
-        self.tokens_computed = 0  # by this rank's sampler, in the latest `play`
         self.evaluation_plan = EvaluationPlan()
-        self.evaluation: Evaluation | None = None  # the latest, for callbacks to save
         self.failures = FailureWatch()
 
         self.config: dict[str, Any] | None = None
         """The command's resolved settings. A run built in Python has none, and its arguments stand in."""
 
-        self.record: dict[str, Any] | None = None
-        """Our entry of a checkpoint about to be loaded, and its `state_dict`: a fully trained model needs no more."""
+        self.checkpoint: dict[str, Any] | None = None
+        """One that is about to be loaded. If it has trained all weights, the model needs nothing else."""
 
     def refuse_overrides(self, algorithm: type, unused: Mapping[str, str]) -> None:
         """A subclass that has its own step, or its own method in a hook's place, may call the hook itself."""
@@ -207,8 +173,9 @@ class ModelModule(LightningModule):
             f"Precision {self.trainer.precision} would round small updates away or overflow. "
             "Set --trainer.precision to bf16-mixed or 32-true.",
         )
+        servers = self.rollouts.server_options
         require(
-            self.trainer.num_nodes == 1 or not self.server_options or self.server_options.addresses,
+            self.trainer.num_nodes == 1 or not servers or servers.addresses,
             "Other nodes cannot reach a server that the run starts. Start your own, and set --model.vllm_servers.",
         )
         self.failures = FailureWatch()
@@ -218,237 +185,115 @@ class ModelModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks: list[Callback] = [AbortOnFailure()] if self.trainer.world_size > 1 else []
-        return [*callbacks, StopSampling()] if self.server_options or self.max_lag else callbacks
+        return [*callbacks, StopSampling()] if self.rollouts.server_options or self.max_lag else callbacks
 
     def teardown(self, stage: str) -> None:
-        self.stop_sampling()
-
-    def stop_sampling(self) -> None:
-        """End whatever samples apart from this thread, such as a server that the run has started."""
-        if self.servers:
-            self.servers.close()
-        self.servers = None
-
-    def _open_servers(self) -> ServerPool | None:
-        if (options := self.server_options) is None or self.servers:
-            return self.servers
-
-        def command() -> list[str]:
-            rank = adapters.rank_of(self.adapter) if self.adapter else self.lora_rank
-            return serve_command(options, self.model_name_or_path, rank, self.max_lag + 1, self.trust_remote_code)
-
-        self.servers = ServerPool(options, bool(self.lora_rank or self.adapter), self.max_lag)
-        try:
-            self.servers.open(command)
-        except BaseException:
-            self.stop_sampling()
-            raise
-        return self.servers
+        self.rollouts.close()
 
     def configure_model(self) -> None:
-        self._open_servers()  # first, so that a wrong address does not wait for the model to load
-        if not hasattr(self, "policy"):
-            with memory_advice("while loading the model", "Set --model.lora_rank 8, and --model.quantization nf4."):
-                self._build_policy()
-
-    def _build_policy(self) -> None:
+        self._ready_rollouts()  # first, so that a wrong address does not wait for the model to load
+        if hasattr(self, "policy"):
+            return
         trainer = self._trainer
-        narrow = trainer.precision == "bf16-mixed" if trainer else torch.is_autocast_enabled(self.device.type)
-        trains = self.is_fitting
-        device = trainer.strategy.root_device if trainer else self.device
-        if device.type == "cpu":
-            allocator.keep_freed_memory()
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.data.seed if trainer else 0)  # every rank must draw the same adapter
-            model, tokenizer = self._load(device, narrow=bool(trainer) and narrow)
-        self.policy = Policy(model, self.has_value_head).to(device)
-        network = self.policy.network
-        self.chat = Chat(tokenizer, network.generation_config.eos_token_id, self.chat_template_kwargs)
-        unused = ", ".join(self.chat.template.unused_options)
-        require(self.record or not unused, f"The chat template has no {unused}. Mend --model.chat_template_kwargs.")
-        self.chat.set_date(from_all_ranks(self.chat.date)[0] if trainer else self.chat.date)
-        self._restore_date(self.record or {})
-        self._describe(tokenizer)
-        loading.warn_of_fused_experts(network, self.quantization)
-        if self.token_tree:
-            self.policy.use_tree(narrow, gradients=trains)
-        shards = trainer.world_size if trainer and isinstance(trainer.strategy, FullySharded) else None
-        self.device_budget = budget_of(network, narrow, trains, self.needs_starting_weights(), shards)
-        self.policy.sampler_class = self.sampler_class
-        require(
-            self.policy.on_tree or not issubclass(self.sampler_class or Sampler, TreeSampler),
-            "This sampler needs the token tree, and the model is on the plain path. Set --model.sampler plain.",
+        use = Use(
+            device=trainer.strategy.root_device if trainer else self.device,
+            bf16=trainer.precision == "bf16-mixed" if trainer else torch.is_autocast_enabled(self.device.type),
+            seed=self.data.seed if trainer else None,
+            trains=self.is_fitting,
+            needs_starting_weights=self.needs_starting_weights(),
+            has_value_head=self.has_value_head,
         )
-        if self.activation_checkpointing:
-            require(
-                checkpoint_layers(network),
-                "This model has no layers to checkpoint. Unset --model.activation_checkpointing.",
+        with memory_advice("while loading the model", "Set --model.lora_rank 8, and --model.quantization nf4."):
+            self.policy, self.chat, self.record = load_policy(self.spec, self.checkpoint, use)
+            shards = self.trainer.world_size if self._is_sharded else None
+            self.device_budget = budget_of(
+                self.policy.network, use.bf16, use.trains, use.needs_starting_weights, shards
             )
-        if trainer and isinstance(trainer.strategy, FullySharded):
-            sharding.shard(self.policy, trainer.strategy.device_mesh["data_parallel"])
-        elif trainer and isinstance(trainer.strategy, DDPStrategy):
-            hide_from_ddp(self)
+            self.rollouts.attach(self.policy, self.chat, self.device_budget)
+            if trainer and isinstance(trainer.strategy, FullySharded):
+                sharding.shard(self.policy, trainer.strategy.device_mesh["data_parallel"])
+            elif trainer and isinstance(trainer.strategy, DDPStrategy):
+                hide_from_ddp(self)
 
-    def _describe(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Note what checkpoints say of the model. A resumed run may have no access to the one that it began with."""
-        name = self.model_name_or_path
-        if self.record:
-            self._origin = self.record["origin"]
-            self._tower_left_out = self.record.get("tower_left_out", False)
-            processor = blueprint.processor_of(self.record["blueprint"])
-        else:
-            self._origin = loading.origin(name)
-            has_tower = loading.has_tower(name, self.trust_remote_code)
-            self._tower_left_out = has_tower and not vision.has_tower(self.policy.network.config)
-            processor = vision.processor_files(name) if has_tower else {}
-        self._blueprint = blueprint.describe(self.policy, tokenizer, processor)
-        self._digests = {} if self.record else {"base": weights_digest(name)}
-        if self.adapter and not self.record:
-            self._digests["adapter"] = weights_digest(self.adapter, is_adapter=True)
-        self._check_starting_weights(self.record or {})
-
-    def _check_starting_weights(self, record: Mapping[str, Any]) -> None:
-        """A checkpoint's adapter fits only the weights that it was trained on, and a KL term only the same start."""
-        known = {name: digest for name, digest in record.get("digests", {}).items() if name in ("base", "adapter")}
-        name = self.model_name_or_path
-        if self.lora_rank or self.adapter or self.needs_starting_weights():
-            require_same_weights(name, known.get("base"), "--model.model_name_or_path")
-            known["base"] = weights_digest(name)
-        if self.adapter and self.needs_starting_weights():
-            require_same_weights(self.adapter, known.get("adapter"), "--model.adapter", is_adapter=True)
-        self._digests |= known
-
-    def _restore_date(self, record: Mapping[str, Any]) -> None:
-        if "date" in record:
-            self.chat.set_date(date.fromisoformat(record["date"]))
-
-    def _load(self, device: torch.device, narrow: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-        name = self.model_name_or_path
-        trust = self.trust_remote_code
-        stored = self.record["blueprint"] if self.record and not trust else None
-        tokenizer = blueprint.tokenizer_of(stored) if stored else loading.load_tokenizer(name, trust)
-        base_tokens = len(tokenizer)
-        if self.adapter and not stored:
-            tokenizer = adapters.adapter_tokenizer(self.adapter, tokenizer, trust)
-        adapted = bool(self.lora_rank or self.adapter)
-        if stored and not adapted and not self.needs_starting_weights():
-            assert self.record  # the weights go in now: the tree's probe comes before Lightning loads them
-            return blueprint.model_of(stored, self.record["state_dict"]), tokenizer
-        dtype = torch.bfloat16 if adapted and narrow else torch.float32  # trained weights are always fp32
-        model = loading.load_model(name, dtype, self.quantization, device, trust)
-        require(
-            adapted or not loading.is_quantized(model),
-            f"{name} is saved quantized, so its weights are frozen. Train a LoRA adapter on it: --model.lora_rank 8.",
-        )
-        if stored and self.adapter and blueprint.ADAPTER in stored and not self.needs_starting_weights():
-            model = blueprint.empty_adapter(stored, model)
-        elif self.adapter:
-            model = adapters.load_adapter(
-                model, self.adapter, len(tokenizer) if stored or len(tokenizer) > base_tokens else 0
-            )
-        elif self.lora_rank:
-            model = adapters.add_lora(model, self.lora_rank, self.lora_alpha, self.lora_targets)
-        return model, tokenizer
+    @property
+    def _is_sharded(self) -> bool:
+        return self._trainer is not None and isinstance(self.trainer.strategy, FullySharded)
 
     def needs_starting_weights(self) -> bool:
         """Whether the weights that the run began with matter even when a checkpoint is loaded."""
         return False
 
-    @contextmanager
+    # Sampling.
+
+    def sampling_params(
+        self, temperature: float, max_new_tokens: int | None = None, truncation: Truncation = NO_TRUNCATION
+    ) -> SamplingParams:
+        return SamplingParams(max_new_tokens or self.max_new_tokens, self.episode_limit, temperature, truncation)
+
+    def play(self, environment: Environment, episodes: list[Episode], temperature: float) -> list[Episode]:
+        """Play and score episodes; temperature 0 is greedy. Every rank passes the same ones, and gets them all back."""
+        return self._ready_rollouts().play(environment, episodes, self.sampling_params(temperature), self.data.limits)
+
     def player(
-        self,
-        temperature: float = 0.0,
-        max_new_tokens: int | None = None,
-        keep: bool = True,
-        truncation: Truncation = WHOLE,
-    ) -> Iterator[ModelPlayer]:
-        """The model as a player; temperature 0 is greedy. All ranks must enter.
+        self, temperature: float = 0.0, max_new_tokens: int | None = None, truncation: Truncation = NO_TRUNCATION
+    ) -> AbstractContextManager[ModelPlayer]:
+        """The model as a player, for `rollout.loop.play`. All ranks must enter."""
+        return self._ready_rollouts().player(self.sampling_params(temperature, max_new_tokens, truncation))
 
-        `keep` has no effect: the cache always keeps earlier turns while it has room.
-        """
-        cache_gib = self.cache_gib or self.device_budget.cache_gib
-        self.policy.sampler_settings = SamplerSettings(
-            self.sample_batch_size, cache_gib, self.compile_decoding, self.device_budget.resident
-        )
-        advice = f"Lower --model.cache_gib (now {cache_gib:.2g}) or --model.sample_batch_size."
-        with memory_advice("while sampling", advice), sharding.gathered(self.policy), self._sampler() as sampler:
-            limit = max_new_tokens or self.max_new_tokens
-            yield ModelPlayer(sampler, self.chat, limit, self.episode_limit, temperature, truncation)
+    def _ready_rollouts(self) -> Rollouts:
+        spec = self.spec
 
-    def _sampler(self) -> AbstractContextManager[Sampler]:
-        if (servers := self._open_servers()) is None:
-            return self.policy.sampler(self.global_step)
-        servers.expect(self.chat.tokenizer, self.temperature, self._has_loaded_state or self.global_step > 0)
-        sampler = VllmSampler(self.policy.network, self.policy.sampler_settings, servers)
-        sampler.version = self.global_step
-        sampler.update_weights()
-        return nullcontext(sampler)
+        def command() -> list[str]:
+            assert self.rollouts.server_options
+            rank = adapters.rank_of(spec.adapter) if spec.adapter else spec.lora_rank
+            return serve_command(
+                self.rollouts.server_options, spec.name, rank, self.max_lag + 1, spec.trust_remote_code
+            )
 
-    def play(
-        self,
-        environment: Environment,
-        episodes: list[Episode],
-        temperature: float,
-        max_new_tokens: int | None = None,
-        truncation: Truncation = WHOLE,
-    ) -> list[Episode]:
-        """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back.
+        self.rollouts.connect(spec.is_adapted, self.max_lag, self.temperature, command)
+        self.rollouts.set_weights(self.global_step)
+        return self.rollouts
 
-        Each has its `outcome`.
-        """
-        player = self.player(temperature, max_new_tokens)
-        if truncation != WHOLE:  # a subclass's own `player` need not know of it
-            player = self.player(temperature, max_new_tokens, truncation=truncation)
-        return self._gather(
-            partial(play_share, player, environment, episodes, self._share_of(episodes), self.data.limits)
-        )
+    # Evaluation.
 
-    def _share_of(self, items: Sized) -> slice:
-        """Those that are this rank's to work on."""
-        return share_of(len(items), self.global_rank, self.trainer.world_size)
+    def validation_step(self, tasks: list[Task], batch_idx: int = 0) -> Evaluation | None:  # type: ignore[override]
+        """Score a greedy episode of each dev task, log `dev/reward` and the rest, and return the evaluation."""
+        return self._evaluation_step(tasks, "dev")
 
-    def _gather(self, own_share: Callable[[], Share]) -> list[Episode]:
-        """The episodes of all ranks. If one rank fails, all do."""
-        with failing_together():
-            episodes, self.tokens_computed = own_share()
-        return [episode for share in from_all_ranks(episodes) for episode in share]
-
-    def validation_step(self, tasks: list[Task], batch_idx: int = 0) -> None:
-        """Score a greedy episode of each dev task, and log `dev/reward`, `dev/accuracy` and the rest."""
-        self._evaluation_step(tasks, "dev")
-
-    def test_step(self, tasks: list[Task], batch_idx: int = 0) -> None:
+    def test_step(self, tasks: list[Task], batch_idx: int = 0) -> Evaluation | None:  # type: ignore[override]
         """The same on the test set, as `test/reward` and so on."""
-        self._evaluation_step(tasks, "test")
+        return self._evaluation_step(tasks, "test")
 
-    def _evaluation_step(self, tasks: list[Task], split: str) -> None:
+    def _evaluation_step(self, tasks: list[Task], split: str) -> Evaluation | None:
         if self.trainer.sanity_checking:  # it would be a whole evaluation
-            return
+            return None
         try:
-            self.evaluation = self.evaluate_on(tasks)
+            evaluation = self.evaluate_on(tasks)
         except Interrupted:
             loops.drop_evaluation(self.trainer)
-            return
-        log_scores(self, split, self.evaluation.metrics)
+            return None
+        log_scores(self, split, evaluation.metrics)
+        return evaluation
 
     def evaluate_on(self, tasks: list[Task]) -> Evaluation:
         """The metrics and predictions of `tasks`, by `evaluation_plan`. Every rank passes the same tasks."""
         plan = self.evaluation_plan
         environment = self.data.environment
+        limits = self.data.limits
 
-        def play(episodes: list[Episode], temperature: float = 0.0) -> list[Episode]:
+        def play(params: SamplingParams, episodes: list[Episode]) -> list[Episode]:
             if plan.should_stop and plan.should_stop():
                 raise Interrupted
-            if temperature and plan.truncation != WHOLE:  # a subclass's own `play` need not know of it
-                return self.play(environment, episodes, temperature, plan.max_new_tokens, plan.truncation)
-            return self.play(environment, episodes, temperature, plan.max_new_tokens)
+            return self._ready_rollouts().play(environment, episodes, params, limits)
 
-        chunk = self.sample_batch_size * self.trainer.world_size  # a position costs much the same for few rows or many
-        result = evaluate(
-            environment, play, tasks, plan.progress, chunk, self.data.limits, self.failures, self.is_fitting
-        )
+        greedy = partial(play, self.sampling_params(0.0, plan.max_new_tokens))
+        chunk = (
+            self.rollouts.batch_size * self.trainer.world_size
+        )  # a position costs much the same for few rows or many
+        result = evaluate(environment, greedy, tasks, plan.progress, chunk, limits, self.failures, self.is_fitting)
         if plan.samples:
-            result.metrics |= sample_pass_at_k(partial(play, temperature=plan.temperature), tasks, plan.samples)
+            sampled = partial(play, self.sampling_params(plan.temperature, plan.max_new_tokens, plan.truncation))
+            result.metrics |= sample_pass_at_k(sampled, tasks, plan.samples)
         return result
 
     def log(self, *args: Any, **kwargs: Any) -> None:
@@ -460,14 +305,16 @@ class ModelModule(LightningModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         blueprint.load_trained(self, state_dict)
-        self._has_loaded_state = True
+        self.rollouts.is_changed = True
         return _IncompatibleKeys([], [])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if KEY not in checkpoint:
+            return
+        stored = RunRecord.read(migrate(checkpoint))  # Lightning's load_from_checkpoint reads the file by itself
         if hasattr(self, "chat"):
-            self._restore_date(checkpoint.get(KEY, {}))
-            self._check_starting_weights(checkpoint.get(KEY, {}))
-        if self.is_fitting and has_other_rewards(checkpoint, self.data.reward_digest):
+            self.record = carry_over(stored, self.record, self.spec, self.chat, self.needs_starting_weights())
+        if self.is_fitting and stored.has_other_rewards(self.data.reward_digest):
             states = checkpoint["callbacks"]  # Lightning restores these next
             checkpoint["callbacks"] = {key: states[key] for key in states if not key.startswith(KEEP_SCORES)}
 
@@ -475,24 +322,14 @@ class ModelModule(LightningModule):
         for section, key in ARGUMENTS.items():
             if key in checkpoint:
                 checkpoint[key] = stored_arguments(checkpoint[key], section)
-        environment = self.data.environment
-        base = Path(self.model_name_or_path)
-        checkpoint[KEY] = {
-            "format": FORMAT,
-            "version": __version__,
-            "config": self.config or {"model": spec_of(self), "data": spec_of(self.data)},
-            "base": str(base.absolute()) if base.is_dir() else self.model_name_or_path,
-            "trust_remote_code": bool(self.trust_remote_code),
-            "blueprint": self._blueprint,
-            "digests": self._digests | self.data.digests,
-            "shares_dev": self.data.shares_dev_tasks,
-            "origin": self._origin,
-            "tower_left_out": self._tower_left_out,
-            "date": self.chat.date.isoformat(),
-            "stop_ids": sorted(self.chat.stop_ids),
-            "environment": type(environment).__name__,
-            "example": plain_values({"messages": self._example}),
-        }
+        replace(
+            self.record,
+            config=self.config or {"model": spec_of(self), "data": spec_of(self.data)},
+            digests=self.record.digests | self.data.digests,
+            shares_dev=self.data.shares_dev_tasks,
+            environment=type(self.data.environment).__name__,
+            example=plain_values({"messages": self._example}),
+        ).write(checkpoint)
 
     @cached_property
     def _example(self) -> list[Message]:
@@ -510,21 +347,9 @@ class StopSampling(Callback):
     """After a failure Lightning calls no `teardown`."""
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        ours(pl_module).stop_sampling()
+        ours(pl_module).rollouts.close()
 
 
 def ours(module: LightningModule) -> ModelModule:
     """The module that a callback is given, as one of ours."""
     return cast(ModelModule, module)
-
-
-def _sampler_class(name: str) -> type[Sampler] | None:
-    """None stands for the tree's, which gives way to the plain one where the model is not on the tree."""
-    try:
-        kind = {"tree": TreeSampler, "plain": PlainSampler}.get(name) or resolve_name(name)
-        if not (isinstance(kind, type) and issubclass(kind, Sampler)):
-            raise TypeError("it is not a subclass of rlvr_lightning.engine.samplers.Sampler")
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        problem = f"Cannot use the sampler {name}: {brief(error)}."
-        raise UserError(f"{problem} Set --model.sampler to tree, plain, vllm, or a class's import path.") from error
-    return None if kind is TreeSampler else kind

@@ -1,21 +1,15 @@
 """The step that every policy-gradient algorithm takes."""
 
 import math
-import operator
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from itertools import repeat
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
-from rlvr_lightning.engine.ranks import from_all_ranks
+from rlvr_lightning.changes import tuning
+from rlvr_lightning.engine.ranks import own_share
 from rlvr_lightning.engine.reference import Reference
-from rlvr_lightning.engine.samplers import PlainSampler, TreeSampler
-from rlvr_lightning.engine.samplers.base import WHOLE, Sampler, Truncation
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.failures import EpisodeError
@@ -23,14 +17,10 @@ from rlvr_lightning.environments.prompt import Prompts
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.credit import checked_advantages
 from rlvr_lightning.modules.learner import Learner
-from rlvr_lightning.modules.playing import Lookahead, Share, play_share, score_share
 from rlvr_lightning.modules.step import Credit, CreditedEpisode, Group, Rollout, Update, episodes_of, trace_of
-from rlvr_lightning.modules.step import equal_rewards as equal_rewards
 from rlvr_lightning.modules.tokens import MicroBatch, Tokens, k3, token_means
 from rlvr_lightning.rollout.loop import first_prompt
-from rlvr_lightning.rollout.model_player import ModelPlayer
 from rlvr_lightning.rollout.outcomes import for_training
-from rlvr_lightning.rollout.scoring import scores_in_workers
 from rlvr_lightning.seeds import derive
 
 MAX_LAG = 32
@@ -49,6 +39,8 @@ class PolicyGradient(Learner):
         importance_cap: With a lag or a server, a token's loss is weighted by π_old / π_sampler, up to this.
     """
 
+    changeable = tuning("group_size", "max_lag", "importance_cap")
+
     compares_episodes = True
     """Whether it learns only from rewards that differ within a group."""
 
@@ -62,35 +54,9 @@ class PolicyGradient(Learner):
         updates_per_step: int = 1,
         max_lag: int = 0,
         importance_cap: float = 3.0,
-        *,  # those of Learner
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(Learner, locals()))
+        super().__init__(model_name_or_path, **kwargs)
         require(
             group_size >= 2 or not self.compares_episodes,
             "A group needs episodes to compare. Set --model.group_size to 2 or more.",
@@ -108,11 +74,9 @@ class PolicyGradient(Learner):
         self.entropy_bonus = entropy_bonus
         self.max_lag = max_lag
         self.importance_cap = importance_cap
-        self._ahead: Lookahead | None = None
         self.reference: Reference | None = None
         self._rollout: Rollout | None = None  # the one under way, which `sample_groups` adds its draws to
         self._told_of_limit = False
-        self._told_of_change = False
 
     def training_step(self, tasks: list[Task], batch_idx: int = 0) -> dict[str, Any]:
         """Sample, credit, update, log. Callbacks get the step's `metrics`, `groups` and `advantages`."""
@@ -121,7 +85,7 @@ class PolicyGradient(Learner):
         credit = self.assign_credit(rollout) if rollout.groups else Credit([], [])
         update = self.update_policy(credit)
         played = episodes_of(rollout.played)
-        self.failures.check_waiting(played[self._share_of(played)], self.step_seconds, self.data.workers)
+        self.failures.check_waiting(played[own_share(len(played))], self.step_seconds, self.data.workers)
         return self.log_step(
             rollout.metrics(update.tokens_trained) | update.metrics() | lag,
             groups=rollout.groups,
@@ -131,7 +95,9 @@ class PolicyGradient(Learner):
     def roll_out(self, tasks: list[Task]) -> Rollout:
         """Sample and score the step's groups. With `max_lag`, set later steps' going."""
         rollout = self._rollout = Rollout()
+        before = self.rollouts.tokens_computed
         rollout.groups = self.sample_groups(tasks)
+        rollout.tokens_computed = self.rollouts.tokens_computed - before
         self._rollout = None
         for step in self.steps_to_start()[1:]:
             self._start_ahead(step)
@@ -162,7 +128,7 @@ class PolicyGradient(Learner):
 
     def update_policy(self, credit: Credit) -> Update:
         """Take `updates_per_step` optimizer steps on the credited episodes."""
-        cut = self.split_into_micro_batches([trace_of(each.episode) for each in credit.trained])
+        cut = self.updater.micro_batches([trace_of(each.episode) for each in credit.trained])
         batches = [MicroBatch.of(batch, credit.trained, self.device) for batch in cut]
         if self.reference and self.beta:
             with self.timed("reference"), self.reference.swapped_in():
@@ -173,7 +139,7 @@ class PolicyGradient(Learner):
             self.optimize(batches, self._loss, last=number == self.updates_per_step)
             for number in range(1, self.updates_per_step + 1)
         ]
-        return Update(steps, self.count_tokens(cut), token_means(batches))
+        return Update(steps, self.updater.count_tokens(cut), token_means(batches))
 
     def _loss(self, batch: MicroBatch) -> Tensor:
         logp, entropy, *values = self.policy(batch.episodes, self.temperature, self.entropy_bonus > 0, values=True)
@@ -186,7 +152,7 @@ class PolicyGradient(Learner):
         measures = {"clip_share": self.clipped(tokens), "logprob_gap": (batch.old_logp - batch.sampled_logp).abs()}
         if value is not None and batch.value_target is not None:
             measures["value_error"] = (value - batch.value_target).square()
-        if self.max_lag or self._samples_elsewhere:  # other weights, or other arithmetic, wrote these tokens
+        if self.max_lag or self.rollouts.samples_elsewhere:  # truncated importance sampling, for off-policy tokens
             importance = (batch.old_logp - batch.sampled_logp).exp()
             loss = loss * importance.clamp(max=self.importance_cap)
             measures["truncated_share"] = importance > self.importance_cap
@@ -196,13 +162,6 @@ class PolicyGradient(Learner):
             loss = loss + self.beta * measures["kl"]
         batch.measure(**measures)
         return (loss * batch.mask * batch.weight).sum()
-
-    @property
-    def _samples_elsewhere(self) -> bool:
-        """On a server, or with a sampler of the user's, which may well call one."""
-        return bool(self.server_options) or not issubclass(
-            self.sampler_class or TreeSampler, TreeSampler | PlainSampler
-        )
 
     def _group_advantages(self, group: Group) -> Tensor:
         rewards = self.rewards(group)
@@ -222,10 +181,11 @@ class PolicyGradient(Learner):
         Episodes that were not judged, or whose service failed, are left out, so a group may be short, or missing.
         """
         with self.timed("sample"):
-            episodes = None if draw else self._played_ahead(tasks)
+            environment = self.data.environment
+            episodes = None if draw else self.rollouts.take(self.global_step, tasks, environment, self.data.limits)
             if episodes is None:
                 episodes = self.new_episodes(tasks, self.global_step, draw)
-                episodes = self.play(self.data.environment, episodes, self.temperature)
+                episodes = self.play(environment, episodes, self.temperature)
         size = len(episodes) // len(tasks)
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         return self.accept(groups)
@@ -247,7 +207,6 @@ class PolicyGradient(Learner):
         if self._rollout is not None:
             self._rollout.played.append(episodes)
             self._rollout.draws.append(list(groups))
-            self._rollout.tokens_computed += sum(from_all_ranks(self.tokens_computed))
         self.data.observe(groups)
         return groups
 
@@ -291,74 +250,23 @@ class PolicyGradient(Learner):
             last = min(last, self.trainer.max_steps - 1)
         if isinstance(interval := self.trainer.val_check_interval, int) and self.trainer.enable_validation:
             last = min(last, step + interval - 1 - step % interval)
-        return [step, *(later for later in range(step + 1, last + 1) if not self.is_sampled_ahead(later))]
-
-    def is_sampled_ahead(self, step: int) -> bool:
-        """Whether it is too late to change that step's tasks."""
-        return self._ahead is not None and step in self._ahead.rounds
+        return [step, *(later for later in range(step + 1, last + 1) if not self.rollouts.is_started(later))]
 
     def _start_ahead(self, step: int) -> None:
-        self._ahead = self._ahead or Lookahead(self.max_lag, self.data.limits)
         tasks = self.data.tasks_ahead(step)
         episodes = self.new_episodes(tasks, step, 0)
+        params = self.sampling_params(self.temperature)
         with self.timed("sample"):
-            if self.server_options:
-                with super().player(self.temperature) as served:  # this hands the weights over
-                    player: AbstractContextManager[ModelPlayer] = nullcontext(served)
-            else:
-                player = self._ahead.twin_player(step, self.policy, self.global_step, self._player_of)
-        environment = self.data.environment
-        own = self._share_of(episodes)
-        scored = scores_in_workers(environment)
-        self._ahead.start(step, tasks, partial(play_share, player, environment, episodes, own, scored=scored))
-
-    def _take_ahead(self, step: int) -> Share:
-        assert self._ahead
-        share = self._ahead.take(step)
-        environment = self.data.environment
-        return share if scores_in_workers(environment) else score_share(environment, share, self.data.limits)
-
-    def _player_of(self, sampler: Sampler) -> ModelPlayer:
-        return ModelPlayer(sampler, self.chat, self.max_new_tokens, self.episode_limit, self.temperature)
-
-    def _played_ahead(self, tasks: list[Task]) -> list[Episode] | None:
-        step = self.global_step
-        if not self._ahead or step not in self._ahead.rounds:
-            return None
-        expected = self._ahead.rounds[step].tasks
-        episodes = self._gather(partial(self._take_ahead, step))
-        if len(tasks) == len(expected) and all(map(operator.is_, tasks, expected)):
-            return episodes
-        if not self._told_of_change:
-            self._told_of_change = True
-            log.warning("A step's tasks were changed after it was sampled, so it is sampled again. Set max_lag to 0.")
-        return None
-
-    @contextmanager
-    def player(
-        self,
-        temperature: float = 0.0,
-        max_new_tokens: int | None = None,
-        keep: bool = True,
-        truncation: Truncation = WHOLE,
-    ) -> Iterator[ModelPlayer]:
-        if self._ahead:
-            self._ahead.wait()  # or there would be more episodes under way than `concurrency`
-        with super().player(temperature, max_new_tokens, keep, truncation) as player:
-            yield player
-
-    def stop_sampling(self) -> None:
-        if self._ahead:
-            self._ahead.close()
-        self._ahead = None
-        super().stop_sampling()
+            rollouts = self._ready_rollouts()
+            rollouts.look_ahead(self.max_lag, self.data.limits)
+            rollouts.start(step, tasks, self.data.environment, episodes, params)
 
     # Setting up.
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(
-            not (stage == "fit" and self.max_lag and self._is_sharded) or self.server_options,
+            not (stage == "fit" and self.max_lag and self._is_sharded) or self.rollouts.server_options,
             "Under FSDP no rank has the whole model to sample ahead with. Set --model.sampler vllm, or unset max_lag.",
         )
 

@@ -1,22 +1,20 @@
 """Proximal policy optimization (Schulman et al. 2017, arXiv:1707.06347), with GAE (arXiv:1506.02438)."""
 
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.errors import require
+from rlvr_lightning.modules.clipped import Clipped
 from rlvr_lightning.modules.credit import discounted, rewards_by_turn
-from rlvr_lightning.modules.grpo import GRPO
-from rlvr_lightning.modules.policy_gradient import PolicyGradient
 from rlvr_lightning.modules.step import Credit, Rollout, episodes_of, trace_of
 from rlvr_lightning.modules.tokens import Tokens
 
 
-class PPO(GRPO):
+class PPO(Clipped):
     """A value head on the policy gives each token a baseline, so a group may be one episode.
 
     Args:
@@ -37,44 +35,9 @@ class PPO(GRPO):
         gae_lambda: float = 1.0,
         value_weight: float = 0.5,
         whiten: bool = True,
-        *,  # those of GRPO
-        epsilon: float = 0.2,
-        epsilon_high: float | None = None,
-        group_size: int = 8,
-        temperature: float = 1.0,
-        beta: float = 0.0,
-        entropy_bonus: float = 0.0,
-        updates_per_step: int = 1,
-        max_lag: int = 0,
-        importance_cap: float = 3.0,
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(GRPO, locals()))
+        super().__init__(model_name_or_path, **kwargs)
         require(0 <= discount <= 1 and 0 <= gae_lambda <= 1, "--model.discount and gae_lambda must be from 0 to 1.")
         require(value_weight >= 0, "--model.value_weight must be 0 or more.")
         self.discount = discount
@@ -87,7 +50,7 @@ class PPO(GRPO):
         totals = torch.cat(list(map(self.rewards, rollout.groups))).tolist()
         with self.timed("values"):
             traces = list(map(trace_of, episodes))
-            values = self.measure_tokens(self.policy, traces, lambda batch: self.policy(batch, values=True)[2])
+            values = self.updater.measure_tokens(self.policy, traces, lambda batch: self.policy(batch, values=True)[2])
         advantages = list(map(self.gae, episodes, totals, values))
         targets = list(map(torch.add, advantages, values))
         if self.whiten:
@@ -101,13 +64,10 @@ class PPO(GRPO):
         ends = accumulate(len(turn.ids) for turn in episode.turns)
         for end, reward in zip(ends, rewards_by_turn(episode, total), strict=True):
             rewards[end - 1 : end] += reward
-        surprises = rewards - values
-        surprises[:-1] += self.discount * values[1:]
-        return values.new_tensor(discounted(surprises.tolist(), self.discount * self.gae_lambda))
+        td_errors = rewards - values
+        td_errors[:-1] += self.discount * values[1:]
+        return values.new_tensor(discounted(td_errors.tolist(), self.discount * self.gae_lambda))
 
     def token_loss(self, tokens: Tokens) -> Tensor:
         assert tokens.value is not None and tokens.value_target is not None
         return super().token_loss(tokens) + self.value_weight * (tokens.value - tokens.value_target).square() / 2
-
-    def weights(self, episodes: list[Episode]) -> list[float]:
-        return PolicyGradient.weights(self, episodes)

@@ -55,8 +55,8 @@ class SFT(Learner):
             logp, _ = self.policy(batch)
             return -logp.sum() / count
 
-        batches = self.split_into_micro_batches(traces)
-        update = Update([self.optimize(batches, loss_of)], self.count_tokens(batches))
+        batches = self.updater.micro_batches(traces)
+        update = Update([self.optimize(batches, loss_of)], self.updater.count_tokens(batches))
         return self.log_step(update.metrics())
 
     def _fits(self, trace: Trace) -> bool:

@@ -80,15 +80,10 @@ def _abort() -> None:
 
 
 def hide_from_ddp(module: nn.Module) -> None:
-    """`Learner.update` sums the gradients itself, so DDP's buckets would be an idle second copy of them.
+    """`Updater` sums the gradients itself, so DDP's buckets would be an idle second copy of them.
 
     Nor is there anything to broadcast: all ranks load the same weights. DDP insists on one tensor, and gets the least.
     """
     least = min((parameter for parameter in module.parameters() if parameter.requires_grad), key=Tensor.numel)
     tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     vars(module)["_ddp_params_and_buffers_to_ignore"] = [name for name, tensor in tensors if tensor is not least]
-
-
-def share_of(count: int, rank: int, world: int) -> slice:
-    """A rank's run of neighbouring items: neighbours share the most tokens."""
-    return slice(-(-count * rank // world), -(-count * (rank + 1) // world))

@@ -24,16 +24,16 @@ def require_same_vocabulary(name: str, tokenizer: PreTrainedTokenizerBase, trust
     )
 
 
-def load_teacher(name: str, student: Policy, narrow: bool, trust_remote_code: bool) -> Policy:
+def load_teacher(name: str, student: Policy, bf16: bool, trust_remote_code: bool) -> Policy:
     """Frozen, and whole on every device."""
-    model = loading.load_model(name, torch.bfloat16 if narrow else torch.float32, trust_remote_code=trust_remote_code)
+    model = loading.load_model(name, torch.bfloat16 if bf16 else torch.float32, trust_remote_code=trust_remote_code)
     require(
         model.get_output_embeddings().out_features >= student.network.get_output_embeddings().out_features,
         f"The teacher {name} has fewer embeddings than the student, who may write any of its own. Choose another.",
     )
     teacher = Policy(model.requires_grad_(False)).to(student.network.device)
     if student.on_tree:
-        teacher.use_tree(narrow, gradients=False)
+        teacher.use_tree(bf16, gradients=False)
     return teacher
 
 

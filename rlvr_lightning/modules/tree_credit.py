@@ -1,12 +1,11 @@
 """Credit from the group's own tree (compare VinePPO, arXiv:2410.01679, and TreeRL, arXiv:2506.11902)."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlvr_lightning.arguments import inherited
 from rlvr_lightning.environments import Episode, Outcome, Task
 from rlvr_lightning.errors import require
 from rlvr_lightning.modules.forks import Origin, branch_of, fork_advantages
@@ -28,43 +27,10 @@ class TreeCredit(PolicyGradient):
         self,
         model_name_or_path: str,
         branches: int = 0,
-        *,  # those of PolicyGradient
-        group_size: int = 8,
-        temperature: float = 1.0,
-        beta: float = 0.0,
-        entropy_bonus: float = 0.0,
-        updates_per_step: int = 1,
-        max_lag: int = 0,
-        importance_cap: float = 3.0,
-        learning_rate: float = 1e-5,
-        warmup_steps: int = 0,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        decay_steps: int = 0,
-        final_rate_share: float = 0.1,
-        optimizer: str = "torch.optim.AdamW",
-        optimizer_args: dict[str, Any] | None = None,
-        max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int | None = None,
-        max_new_tokens: int = 256,
-        max_episode_tokens: int | None = None,
-        lora_rank: int = 0,
-        lora_alpha: float = 32.0,
-        lora_targets: list[str] | str | None = None,
-        adapter: str | None = None,
-        quantization: Literal["nf4", "int8"] | None = None,
-        activation_checkpointing: bool = False,
-        sample_batch_size: int = 512,
-        token_tree: bool = True,
-        trust_remote_code: bool = False,
-        sampler: str = "tree",
-        cache_gib: float | None = None,
-        compile_decoding: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        vllm_servers: list[str] | str | None = None,
-        vllm_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**inherited(PolicyGradient, locals()))
-        require(0 <= branches <= group_size - 2, "--model.branches must leave at least 2 of --model.group_size.")
+        super().__init__(model_name_or_path, **kwargs)
+        require(0 <= branches <= self.group_size - 2, "--model.branches must leave at least 2 of --model.group_size.")
         self.branches = branches
         self.origins: dict[int, tuple[int, int]] = {}  # by a branch's seed: its parent's, and the tokens that it keeps
 
@@ -92,10 +58,8 @@ class TreeCredit(PolicyGradient):
         self.origins = {}
         branches = [self.new_branches(group) for group in groups]
         if any(branches):
-            computed = self.tokens_computed
             with self.timed("sample"):
                 played = iter(self.play(self.data.environment, episodes_of(branches), self.temperature))
-            self.tokens_computed += computed
             groups = [[*group, *(next(played) for _ in own)] for group, own in zip(groups, branches, strict=True)]
         return super().accept(groups)
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,7 @@ def collect(
     output: str | Path,
     *,
     settings: dict[str, Any],
+    changeable: Collection[str] = (),
     rewards: str | None = None,
     count: int | None = None,
     filters: Sequence[str] = (),
@@ -80,6 +81,7 @@ def collect(
 
     Args:
         settings: Plain data on whatever shapes the replies and rewards. A journal made with others is refused.
+        changeable: Those of the settings that shape no episode.
         rewards: A digest of the rewards' code. Episodes that other code has scored are played again.
         count: Episodes to play, going round the tasks. By default, one for each.
         chunk_size: Episodes played side by side.
@@ -105,7 +107,7 @@ def collect(
             path.exists() or not (output.exists() and output.stat().st_size),
             f"{output} exists, and has no journal to show that collect wrote it. Choose another output, or delete it.",
         )
-        journal = Journal(path, identity, rewards)
+        journal = Journal(path, identity, changeable, rewards)
         # Shuffled, so that the first chunk shows the metrics of every kind of task.
         missing = [number for number in seeded(seed).sample(range(count), count) if number not in journal.finished]
         if len(missing) < count:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 from urllib.parse import urlsplit
@@ -60,9 +59,6 @@ class EndpointPlayer(Player):
         self.timeout = timeout
         self._openai = import_extra("openai", "endpoint")
         self._limit_name = "max_tokens"
-
-    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
-        return self.desk(environment).turns_of(episodes)
 
     def desk(self, environment: Environment) -> Desk:
         return EndpointDesk(self, environment)

@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlvr_lightning.environments import Environment, Episode, Feedback, Message, Outcome, Score, Turn, World, failures
@@ -20,10 +20,42 @@ from rlvr_lightning.environments.tools import ToolWorld
 from rlvr_lightning.errors import RunStopped, UserError, require
 from rlvr_lightning.rollout import scoring
 from rlvr_lightning.rollout.limits import Limits
-from rlvr_lightning.rollout.scheduler import Call, NextTurn, Result
 
 GRACE = 1.0  # seconds for an interrupted call to end, so that `close` can follow it in the same thread
 MAX_FEEDBACK = 250_000  # characters of one message that answers a reply
+
+
+@dataclass
+class NextTurn:
+    """Await it for the player's reply."""
+
+    episode: Episode
+
+    def __await__(self) -> Generator["NextTurn", Turn | None, Turn | None]:
+        return (yield self)
+
+
+@dataclass
+class Call:
+    """Await it for the result of a function that runs on a lane, within the time limit."""
+
+    lane: Lane
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+    def __await__(self) -> Generator["Call", Future[Any], Any]:
+        return (yield self).result()
+
+
+@dataclass
+class Result:
+    """Await it for the result of work that is under way."""
+
+    future: Future[Any]
+    clock: Clock | None = None  # by default, the time limit runs from now
+
+    def __await__(self) -> Generator["Result", Future[Any], Any]:
+        return (yield self).result()
 
 
 class EpisodeRun:

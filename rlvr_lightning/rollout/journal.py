@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,11 @@ from rlvr_lightning.environments import Turn
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.files import json_line, write_text
 
-# Settings that shape no episode.
-PACE = ("data.concurrency", "data.time_limit", "data.max_failed_share", "data.workers", "data.error_reward")
-
 
 class Journal:
     """Reads what earlier runs left at `path`, and adds to it. Episodes are known by their number."""
 
-    def __init__(self, path: Path, settings: dict[str, Any], rewards: str | None = None) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any], changeable: Collection[str], rewards: str | None) -> None:
         self.path = path
         self.rewards = rewards  # the digest of the code that scores
         self.turns: dict[int, list[Turn]] = defaultdict(list)  # of unfinished episodes
@@ -31,7 +29,7 @@ class Journal:
         try:
             known = json.loads(header)
             changed = sorted(name for name in {*known, *settings} if known.get(name) != settings.get(name))
-            changed = [name for name in changed if name not in PACE]
+            changed = [name for name in changed if name not in changeable]
             for line in lines[:-1]:
                 self._note(json.loads(line))
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -16,12 +16,14 @@ def seen(environment: Environment, episode: Episode) -> list[Message]:
 
 
 class Player:
+    """Write `reply`, or `desk` if some replies can be finished before others."""
+
     def reply(self, environment: Environment, episodes: Sequence[Episode]) -> Sequence[Turn | None]:
         """The next turn of each episode, in answer to `environment.view(episode.messages)`; None if out of room."""
         raise NotImplementedError
 
     def desk(self, environment: Environment) -> "Desk":
-        """For one round of episodes. A player that can finish some replies before others has a kind of its own."""
+        """For one round of episodes."""
         return Desk(self, environment)
 
 
@@ -44,21 +46,6 @@ class Desk:
 
     def close(self) -> None:
         """Called whatever happens."""
-
-    def turns_of(self, episodes: Sequence[Episode]) -> list[Turn | None]:
-        """One turn of each episode, and then close."""
-        turns: dict[int, Turn | None] = {}
-        try:
-            for episode in episodes:
-                self.submit(episode)
-            while len(turns) < len(episodes):
-                for episode, turn in self.advance():
-                    if isinstance(turn, EpisodeError):
-                        raise turn
-                    turns[id(episode)] = turn
-        finally:
-            self.close()
-        return [turns[id(episode)] for episode in episodes]
 
 
 class SolverPlayer(Player):

@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from rlvr_lightning.privacy.sharing import shareable
-from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.record import RunRecord
 from rlvr_lightning.runs.scores import score_rows
 
 # What the front matter takes from a base model's card, and in what form.
@@ -36,15 +36,15 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))"""
 
 def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_base: str | None) -> str:
     """`hub_base` is the model that the run started from, if that is on the Hub."""
-    record = checkpoint[KEY]
+    record = RunRecord.read(checkpoint)
     step = int(checkpoint["global_step"])
-    config = shareable(record["config"])
-    origin = record["origin"]
-    messages = [{key: str(message[key]) for key in ("role", "content")} for message in record["example"]["messages"]]
+    config = shareable(record.config)
+    origin = record.origin
+    messages = [{key: str(message[key]) for key in ("role", "content")} for message in record.example["messages"]]
     origin = origin | ({"base_model": hub_base} if adapter or hub_base else {})
     origin = {key: origin[key] for key, form in FRONT.items() if re.fullmatch(form, str(origin.get(key) or ""))}
-    base = _word(origin.get("base_model") or PurePath(record["base"]).name)
-    kind = "AutoModelForImageTextToText" if record.get("tower_left_out") and not adapter else "AutoModelForCausalLM"
+    base = _word(origin.get("base_model") or PurePath(record.base).name)
+    kind = "AutoModelForImageTextToText" if record.tower_left_out and not adapter else "AutoModelForCausalLM"
     imports = f"from transformers import {kind}, AutoTokenizer"
     load = f"model = {kind}.from_pretrained(name)"
     if adapter:
@@ -53,7 +53,7 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_bas
         load = f'base = "{base}"{note}\n'
         load += "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), name)"
     algorithm = _word(config["model"]["class_path"].rpartition(".")[2])
-    task = _word(record["environment"])
+    task = _word(record.environment)
     front = ModelCardData(
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-generation",
@@ -66,16 +66,16 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_bas
         name=json.dumps(repo_id) if repo_id else '"."  # this folder',
         messages=json.dumps(messages, indent=4, ensure_ascii=False),
         limit=int((config.get("eval") or {}).get("max_new_tokens") or checkpoint["hyper_parameters"]["max_new_tokens"]),
-        stop_ids=[int(token) for token in record["stop_ids"]],
+        stop_ids=[int(token) for token in record.stop_ids],
     )
     recipe = {part: _without_paths(config[part]) for part in ("seed_everything", "model", "data") if part in config}
     sections = [
         f"---\n{front.to_yaml()}\n---",
         f"# {task}, trained with {algorithm}",
         f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} `{base}`, after {step} steps of {algorithm} "
-        f"with rlvr-lightning {_word(record['version'])}.",
+        f"with rlvr-lightning {_word(record.version)}.",
         *_scores(checkpoint["callbacks"].get("GreedyEval", {}).get("history", {}), step),
-        *["Training drew the dev set's tasks too, so these scores are not of new tasks."] * record.get("shares_dev", 0),
+        *["Training drew the dev set's tasks too, so these scores are not of new tasks."] * record.shares_dev,
         "## Usage",
         _fenced(usage, "python"),
         "## Prompt",

@@ -13,9 +13,9 @@ from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.files import replacing
 from rlvr_lightning.privacy.sharing import shareable, shareable_arguments
 from rlvr_lightning.privacy.variables import as_written, without_keys
+from rlvr_lightning.runs.migrations import KEY, migrate
+from rlvr_lightning.runs.record import FORMAT
 
-KEY = "rlvr_lightning"
-FORMAT = 1
 ARGUMENTS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}  # Lightning's keys
 RECORD = {"config": dict, "base": str, "blueprint": dict, "origin": dict, "stop_ids": list, "trust_remote_code": bool}
 
@@ -42,15 +42,6 @@ def for_sharing(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for section, key in ARGUMENTS.items():
         shared |= {key: shareable_arguments(checkpoint[key], section)} if key in checkpoint else {}
     return shared
-
-
-def digests_of(checkpoint: Mapping[str, Any]) -> dict[str, str]:
-    """Of the rewards and the base model. An older checkpoint has none, and is taken to match."""
-    return checkpoint.get(KEY, {}).get("digests", {})
-
-
-def has_other_rewards(checkpoint: Mapping[str, Any], rewards: str) -> bool:
-    return digests_of(checkpoint).get("rewards", rewards) != rewards
 
 
 def spec_of(part: LightningModule | LightningDataModule) -> dict[str, Any]:
@@ -80,7 +71,7 @@ def read_checkpoint(path: str | Path, mmap: bool = True) -> dict[str, Any]:
     odd = [key for key, kind in RECORD.items() if not isinstance(record.get(key), kind)]
     odd += [key for key in ("state_dict", "global_step", "callbacks") if key not in checkpoint]
     require(not odd, f"{path} is damaged: it lacks {', '.join(odd)}. Use the run's other checkpoint.")
-    return checkpoint
+    return migrate(checkpoint)
 
 
 class CheckpointFiles(TorchCheckpointIO):

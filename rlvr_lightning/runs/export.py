@@ -13,8 +13,8 @@ from rlvr_lightning.engine.loading import is_quantized, load_model, load_tokeniz
 from rlvr_lightning.errors import require
 from rlvr_lightning.files import write_json
 from rlvr_lightning.runs.card import card
-from rlvr_lightning.runs.checkpoints import KEY, digests_of
 from rlvr_lightning.runs.manifest import rewriting
+from rlvr_lightning.runs.record import RunRecord
 
 
 def export(
@@ -31,12 +31,12 @@ def export(
     `base` is where that is now, if it has moved. A base model's own code runs only if it is `trusted`.
     """
     check_export(checkpoint, adapter, base, trusted)
-    record = checkpoint[KEY]
-    plan = record["blueprint"]
-    own_code = bool(record["trust_remote_code"])
-    base = base or record["base"]
+    record = RunRecord.read(checkpoint)
+    plan = record.blueprint
+    own_code = bool(record.trust_remote_code)
+    base = base or record.base
     adapted = blueprint.ADAPTER in plan
-    known = digests_of(checkpoint).get("base")
+    known = record.digests.get("base")
     with torch.random.fork_rng(devices=[]):
         if adapted or own_code:
             model = load_model(base, trust_remote_code=own_code)
@@ -52,17 +52,17 @@ def export(
         tokenizer.chat_template = plan["chat_template.jinja"].numpy().tobytes().decode()
     if not adapter:
         model = model.merge_and_unload() if adapted else model
-        if record.get("tower_left_out"):
+        if record.tower_left_out:
             model = vision.put_back(model, load_model(base, trust_remote_code=own_code, with_tower=True))
             require_same_weights(base, known, "--model_name_or_path")
         # The scores are those of plain greedy decoding, so the base model's penalties and top-k must go.
-        stop_ids = record["stop_ids"]
+        stop_ids = record.stop_ids
         pad = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         model.generation_config = GenerationConfig(
             eos_token_id=stop_ids, pad_token_id=pad, bos_token_id=tokenizer.bos_token_id
         )
     # An adapter fits its very base alone: where that is a folder, the Hub model that it descends from will not do.
-    on_hub = record["base"] if record["base"] == record["origin"].get("base_model") else None
+    on_hub = record.base if record.base == record.origin.get("base_model") else None
     on_hub = on_hub if not adapted or Path(base).exists() else base
     history = checkpoint["callbacks"].get("GreedyEval", {}).get("history", {})
     with rewriting(folder) as draft:
@@ -79,13 +79,13 @@ def export(
 
 
 def check_export(checkpoint: dict[str, Any], adapter: bool, base: str | None, trusted: bool) -> None:
-    record = checkpoint[KEY]
-    adapted = blueprint.ADAPTER in record["blueprint"]
-    base = base or record["base"]
-    needs_base = adapted or record["trust_remote_code"] or record.get("tower_left_out")
+    record = RunRecord.read(checkpoint)
+    adapted = blueprint.ADAPTER in record.blueprint
+    base = base or record.base
+    needs_base = adapted or record.trust_remote_code or record.tower_left_out
     require(adapted or not adapter, "This run trained all weights, so it has no adapter. Export the whole model.")
     require(
-        trusted or not record["trust_remote_code"],
+        trusted or not record.trust_remote_code,
         f"The checkpoint asks to run the code that comes with {base} (trust_remote_code). "
         "If you trust it, add --trust_checkpoint.",
     )

@@ -12,7 +12,8 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import link
-from rlvr_lightning.runs.checkpoints import digests_of, has_other_rewards, read_checkpoint
+from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.runs.record import RunRecord
 
 BEST = "best.ckpt"
 LAST = "last.ckpt"
@@ -77,7 +78,7 @@ def resumed_folder(ckpt_path: str | Path | None, rewards: str | None) -> Path | 
     path = Path(ckpt_path or "")
     if path.name != LAST or not path.with_name(EVALUATIONS).is_dir():
         return None
-    if rewards and has_other_rewards(read_checkpoint(path), rewards):
+    if rewards and RunRecord.read(read_checkpoint(path)).has_other_rewards(rewards):
         return None
     best = step_of(path.with_name(BEST))
     last = step_of(path)
@@ -87,7 +88,8 @@ def resumed_folder(ckpt_path: str | Path | None, rewards: str | None) -> Path | 
 def set_aside(folder: Path) -> None:
     """Move a run's own files into a folder within, all but last.ckpt. A second call finishes what a kill cut short."""
     checkpoint = read_checkpoint(folder / LAST)
-    aside = folder / EARLIER / f"step-{checkpoint['global_step']:06d}-{digests_of(checkpoint)['rewards'][:8]}"
+    rewards = RunRecord.read(checkpoint).digests["rewards"]
+    aside = folder / EARLIER / f"step-{checkpoint['global_step']:06d}-{rewards[:8]}"
     link(folder / LAST, aside / LAST)
     for path in (path for pattern in OWN_FILES for path in folder.glob(pattern)):
         if not (aside / path.name).exists():

@@ -17,8 +17,8 @@ from rlvr_lightning.errors import UserError, import_extra, log, require
 from rlvr_lightning.files import replacing
 from rlvr_lightning.privacy.sharing import shareable
 from rlvr_lightning.privacy.variables import VARIABLE
-from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.export import export
+from rlvr_lightning.runs.record import RunRecord
 
 PROJECT = "rlvr-lightning"
 MAX_SPACE_BYTES = 10**9
@@ -66,23 +66,23 @@ python app.py
 
 def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False) -> None:
     """Write a Gradio Space that stands alone. It carries this package's source, since PyPI does not have it."""
-    record = checkpoint[KEY]
+    record = RunRecord.read(checkpoint)
     gradio = import_extra("gradio", "play").__version__
-    data = shareable(record["config"])["data"]
+    data = shareable(record.config)["data"]
     arguments = data.setdefault("init_args", {})
     kind = data["class_path"].rpartition(".")[2]
     require(
         arguments.get("environment")
         or kind not in ("EnvironmentDataModule", "ConversationDataModule")
-        or record["environment"] == "Imitation",
+        or record.environment == "Imitation",
         "This run was built in Python, so its checkpoint lacks the environment's settings. Train from a config.",
     )
     sources = [arguments.pop(key, None) for key in SOURCES]
     limits = {key: checkpoint["hyper_parameters"].get(key) for key in ("max_new_tokens", "max_episode_tokens")}
-    limits["max_new_tokens"] = (record["config"].get("eval") or {}).get("max_new_tokens") or limits["max_new_tokens"]
-    model = {"model_name_or_path": "model", "trust_remote_code": record["trust_remote_code"], **limits}
+    limits["max_new_tokens"] = (record.config.get("eval") or {}).get("max_new_tokens") or limits["max_new_tokens"]
+    model = {"model_name_or_path": "model", "trust_remote_code": record.trust_remote_code, **limits}
     config = {"model": {"class_path": "rlvr_lightning.modules.model.ModelModule", "init_args": model}, "data": data}
-    front = {"title": record["environment"], "sdk": "gradio", "sdk_version": gradio, "app_file": "app.py"}
+    front = {"title": record.environment, "sdk": "gradio", "sdk_version": gradio, "app_file": "app.py"}
     front |= {"python_version": f"3.{sys.version_info.minor}", "tags": [PROJECT]}
 
     with replacing(folder) as draft:
@@ -100,7 +100,7 @@ def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False)
             "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
             "requirements.txt": "".join(f"{line}\n" for line in sorted(needs)),
         }
-        if any(sources) and record["environment"] not in ("TicTacToe", "Countdown"):
+        if any(sources) and record.environment not in ("TicTacToe", "Countdown"):
             files["tasks.json"] = checkpoint[kind]["dev_tasks"]
             log.warning("tasks.json in the Space holds your dev set, answers included. Read it before you publish.")
         if variables := sorted(set(VARIABLE.findall(json.dumps(data)))):

@@ -10,17 +10,13 @@ import yaml
 
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.runs import hub
-from rlvr_lightning.runs.checkpoints import KEY, digests_of, read_checkpoint
+from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.folder import BEST, LAST, newest_run
+from rlvr_lightning.runs.migrations import KEY
 from rlvr_lightning.runs.trust import ConfigReview
 
 FOR_SCORING = ("seed_everything", "model", "data", "eval")
 OUTPUTS = ("hub", "loggers", "logger", "callbacks", "profiler", "plugins", "default_root_dir")
-ONCE_IGNORED = (
-    *("max_epochs", "min_epochs", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs", "overfit_batches"),
-    *("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches", "log_every_n_steps"),
-    *("num_sanity_val_steps", "enable_checkpointing", "gradient_clip_algorithm"),
-)
 
 
 def open_checkpoint(name: str) -> tuple[Path, dict[str, Any]]:
@@ -50,8 +46,6 @@ def stored_config(
         config, trainer = ({key: part[key] for key in part if key not in OUTPUTS} for part in (config, trainer))
     elif not Path(str(trainer.get("default_root_dir"))).is_dir():
         trainer.pop("default_root_dir", None)
-    if not digests_of(checkpoint):  # an older run passed over these, which are now obeyed or refused
-        trainer = {name: value for name, value in trainer.items() if name not in ONCE_IGNORED}
     review = ConfigReview(config | {"trainer": trainer}, given or {})
     require(
         trusted or not review.foreign,

@@ -20,7 +20,6 @@ import lightning.pytorch as pl
 from rlvr_lightning.datamodules import ReasoningGymDataModule
 from rlvr_lightning.environments import Mix
 from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
-from rlvr_lightning.moved import MOVED
 from rlvr_lightning.privacy.variables import flag_of, map_values, stand_in, variables_in
 
 OURS = ("callbacks", "datamodules", "environments", "modules")  # each with all the classes of its `__all__`
@@ -47,10 +46,9 @@ def known_classes() -> dict[str, type]:
 
 
 def _modules_of(kind: type) -> list[str]:
-    """Where a class is defined, the package that holds that file, and where stored configs may say that it is."""
-    earlier = [old for old, new in MOVED.items() if new == kind.__module__]
+    """Where a class is defined, and the package that holds that file."""
     package = kind.__module__.rpartition(".")[0]
-    return [kind.__module__, *earlier] + [package] * hasattr(resolve_name(package), kind.__name__)
+    return [kind.__module__] + [package] * hasattr(resolve_name(package), kind.__name__)
 
 
 class ConfigReview:

@@ -3,25 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from rlvr_lightning.changes import changeable
 from rlvr_lightning.errors import require
 from rlvr_lightning.privacy.variables import VARIABLE
-from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.runs.migrations import KEY
 from rlvr_lightning.workflows.settings import Settings
 from rlvr_lightning.workflows.stages import leaves
 
-# These may change. So may the trainer and the callbacks, and where the files are: their tasks are compared.
-PACE = {
-    "model": {
-        *("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_rate_share", "optimizer_args"),
-        *("max_grad_norm", "group_size", "micro_batch_tokens", "activation_checkpointing", "sample_batch_size"),
-        *("token_tree", "sampler", "cache_gib", "compile_decoding", "trust_remote_code"),
-        *("vllm_servers", "vllm_options", "max_lag", "importance_cap"),
-    },
-    "data": {
-        *("tasks_per_step", "concurrency", "time_limit", "max_failed_share", "workers"),
-        *("train_file", "dev_file", "test_file"),
-    },
-}
 SHOWN_CHARACTERS = 100
 
 
@@ -31,8 +19,9 @@ def require_same_run(settings: Settings) -> None:
     if settings.ckpt_path.parent != settings.run_folder:  # a new folder, for a checkpoint from elsewhere
         return
     stored = settings.checkpoint[KEY]["config"]
-    before = _defining(stored)
-    now = _defining(settings.resolved)
+    free = {"model": changeable(type(settings.module)), "data": changeable(type(settings.data))}
+    before = _defining(stored, free)
+    now = _defining(settings.resolved, free)
     # A setting that the stored run does not know of is new since then, or is another class's.
     names = [name for name in sorted(before.keys() | now.keys()) if name in before or _is_optional(name)]
     changes = [
@@ -47,11 +36,12 @@ def require_same_run(settings: Settings) -> None:
     )
 
 
-def _defining(config: dict[str, Any]) -> dict[str, Any]:
+def _defining(config: dict[str, Any], free: dict[str, set[str]]) -> dict[str, Any]:
+    """Less the settings that are `free` to change, by section. So are the trainer's and the callbacks'."""
     found = {"seed_everything": config["seed_everything"]} if "seed_everything" in config else {}
-    for name, value in leaves({section: config.get(section) or {} for section in PACE}):
+    for name, value in leaves({section: config.get(section) or {} for section in free}):
         section, setting, *_ = name.split(".")
-        if setting not in PACE[section]:
+        if setting not in free[section]:
             # A class has several import paths.
             is_class = name.endswith(".class_path")
             found[name.removesuffix(".class_path")] = str(value).rpartition(".")[2] if is_class else _less_keys(value)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from rlvr_lightning.changes import changeable
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
 from rlvr_lightning.datamodules.conversation import Imitation
 from rlvr_lightning.errors import require
@@ -23,7 +24,12 @@ from rlvr_lightning.workflows.settings import Settings
 
 GENERATED_COUNT = 200
 MAX_COUNT = 1_000_000
-PACE = ("api_key_env", "concurrency", "retries", "timeout")  # an endpoint's settings that do not shape its replies
+ENDPOINT_PACE = (
+    "api_key_env",
+    "concurrency",
+    "retries",
+    "timeout",
+)  # an endpoint's settings that do not shape its replies
 MODEL_SETTINGS = (
     "model_name_or_path",
     "adapter",
@@ -73,6 +79,7 @@ def collect(
             output,
             settings=identity,
             rewards=data.reward_digest,
+            changeable={f"data.{name}" for name in changeable(type(data)) - {"tasks_per_step"} | {"error_reward"}},
             count=count,
             filters=filters,
             seed=data.seed,
@@ -107,10 +114,14 @@ def _identity_of_objects(
     identity = _data_identity(spec_of(data)) | {"player": type(player).__qualname__}
     if isinstance(player, ModelModule):
         load_weights(player)
-        own = {key: getattr(player, key) for key in MODEL_SETTINGS} | {"temperature": temperature}
+        own = {key: player.hparams[key] for key in MODEL_SETTINGS} | {"temperature": temperature}
         own["weights"] = derive([weight.double().sum().item() for weight in player.state_dict().values()])
     else:
-        own = {key: value for key, value in plain_values(vars(player)).items() if key not in PACE and key[0] != "_"}
+        own = {
+            key: value
+            for key, value in plain_values(vars(player)).items()
+            if key not in ENDPOINT_PACE and key[0] != "_"
+        }
     return identity | {f"player.{key}": value for key, value in own.items()}
 
 
@@ -136,7 +147,7 @@ def _identity_of_settings(settings: Settings) -> dict[str, Any]:
     config = settings.config
     identity = {"player": name} | _data_identity(settings.resolved["data"])
     if name == "endpoint":
-        identity |= {f"endpoint.{key}": value for key, value in config.endpoint.items() if key not in PACE}
+        identity |= {f"endpoint.{key}": value for key, value in config.endpoint.items() if key not in ENDPOINT_PACE}
     if name == "model":
         model = settings.resolved["model"]["init_args"]
         checkpoint = settings.checkpoint

@@ -7,8 +7,8 @@ from pathlib import Path
 from rlvr_lightning.errors import UserError, require
 from rlvr_lightning.runs import export as exports
 from rlvr_lightning.runs import hub
-from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.manifest import is_replaceable, rewriting
+from rlvr_lightning.runs.migrations import KEY
 from rlvr_lightning.runs.space import write_space
 from rlvr_lightning.runs.stored import open_checkpoint, stored_config
 

@@ -9,10 +9,11 @@ import torch
 
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.engine.loading import native_bf16
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
 from rlvr_lightning.errors import log
 from rlvr_lightning.modules.model import ModelModule
-from rlvr_lightning.rollout.model_player import ModelPlayer
-from rlvr_lightning.runs.checkpoints import KEY
+from rlvr_lightning.rollout.rollouts import ModelPlayer
+from rlvr_lightning.runs.migrations import KEY
 from rlvr_lightning.workflows.settings import Settings
 
 
@@ -61,15 +62,17 @@ def load_weights(module: ModelModule) -> None:
     module.to("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
     with _in_precision(module):  # for the probe
         module.configure_model()
-    if module.record:
-        module.load_state_dict(module.record["state_dict"])
+    if module.checkpoint:
+        module.load_state_dict(module.checkpoint["state_dict"])
 
 
 @contextmanager
-def playing(module: ModelModule, temperature: float, max_new_tokens: int | None = None) -> Iterator[ModelPlayer]:
+def playing(
+    module: ModelModule, temperature: float, max_new_tokens: int | None = None, truncation: Truncation = NO_TRUNCATION
+) -> Iterator[ModelPlayer]:
     """The module as a player, in the precision of its run."""
     load_weights(module)
-    with _in_precision(module), module.player(temperature, max_new_tokens) as player:
+    with _in_precision(module), module.player(temperature, max_new_tokens, truncation) as player:
         yield player
 
 
@@ -85,9 +88,9 @@ def _trainer_setting(module: ModelModule, name: str) -> str | None:
 def _in_precision(module: ModelModule) -> torch.autocast:
     device = module.device.type
     if module._trainer:
-        narrow = module.trainer.precision == "bf16-mixed"
+        bf16 = module.trainer.precision == "bf16-mixed"
     elif precision := _trainer_setting(module, "precision"):
-        narrow = precision == "bf16-mixed"
+        bf16 = precision == "bf16-mixed"
     else:  # the command line's default, or else the Trainer's
-        narrow = module.config is not None and native_bf16(device)
-    return torch.autocast(device, torch.bfloat16, enabled=narrow)
+        bf16 = module.config is not None and native_bf16(device)
+    return torch.autocast(device, torch.bfloat16, enabled=bf16)

@@ -10,11 +10,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlvr_lightning.changes import Change, changeable
+from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.files import copy_file, link, write_json
+from rlvr_lightning.modules import PolicyGradient
 from rlvr_lightning.runs.folder import MODEL, best_or_last, evaluation_folder
 from rlvr_lightning.runs.manifest import MANIFEST, rewriting
-from rlvr_lightning.workflows.collecting import PACE
+from rlvr_lightning.workflows.collecting import ENDPOINT_PACE
 from rlvr_lightning.workflows.jobs import OUTPUTS, Job
 from rlvr_lightning.workflows.overrides import Override, from_values
 from rlvr_lightning.workflows.stages import Stage, read_stages, referred, resolve
@@ -24,10 +27,9 @@ DONE = "done.json"
 METRICS = "metrics.json"
 # Settings that change how a stage runs and not what it makes. A stage goes on from where it was when they change.
 NEUTRAL = (
-    *(f"endpoint.{name}" for name in PACE),
-    *(f"model.{name}" for name in ("micro_batch_tokens", "sample_batch_size", "activation_checkpointing")),
-    *(f"model.{name}" for name in ("cache_gib", "compile_decoding", "vllm_servers", "vllm_options")),
-    *(f"data.{name}" for name in ("concurrency", "max_failed_share", "workers")),
+    *(f"endpoint.{name}" for name in ENDPOINT_PACE),
+    *(f"model.{name}" for name in changeable(PolicyGradient, Change.EXECUTION)),
+    *(f"data.{name}" for name in changeable(EnvironmentDataModule, Change.EXECUTION)),
     *(f"trainer.{name}" for name in ("accelerator", "devices", "strategy", "num_nodes", "enable_progress_bar")),
     "checkpoints.",
     "log.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_rows, read_text
 from rlvr_lightning.datamodules.reading.text import Row
-from rlvr_lightning.engine.samplers.base import WHOLE, Truncation
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
 from rlvr_lightning.environments import Environment, Episode, Message, Task, ToolEnvironment, Turn, World
 from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.base import has_worlds
@@ -70,17 +70,18 @@ def predict(
     require(0 <= temperature < math.inf, "--temperature must be 0 or more.")
     require(max_new_tokens is None or max_new_tokens >= 1, "--eval.max_new_tokens must be at least 1.")
     truncation = Truncation(top_k, top_p)
-    require(temperature or truncation == WHOLE, "Greedy replies have no use for top_k and top_p. Set --temperature.")
+    require(
+        temperature or truncation == NO_TRUNCATION, "Greedy replies have no use for top_k and top_p. Set --temperature."
+    )
     if output is not None:
         _check_output(Path(output), prompts)
     stem = Path(prompts).stem if isinstance(prompts, str | Path) else "prompt"
     environment, tasks = _read_tasks(list(_rows(prompts)), stem, data)
     episodes = [Episode(task, derive(data.seed if data else 0, "predict", task["id"])) for task in tasks]
     limit = max_new_tokens or evaluation_limit(module)
-    with playing(module, temperature, limit) as player, meter("prompt", len(episodes)) as shown:
-        player.truncation = truncation
-        for start in range(0, len(episodes), module.sample_batch_size):
-            chunk = episodes[start : start + module.sample_batch_size]
+    with playing(module, temperature, limit, truncation) as player, meter("prompt", len(episodes)) as shown:
+        for start in range(0, len(episodes), module.rollouts.batch_size):
+            chunk = episodes[start : start + module.rollouts.batch_size]
             loop.unroll(environment, player, chunk, data.limits if data else loop.STRICT)
             shown.update(len(chunk))
     if failed := [episode.error for episode in episodes if episode.error]:

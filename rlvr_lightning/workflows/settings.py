@@ -22,9 +22,10 @@ from rlvr_lightning.errors import UserError, log, place_in_user_code, require
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.privacy.keys import masked, may_name_key, remember_keys
 from rlvr_lightning.privacy.variables import expanded, name_of, without_keys
-from rlvr_lightning.runs.checkpoints import KEY, has_other_rewards
 from rlvr_lightning.runs.folder import LAST
 from rlvr_lightning.runs.loggers import Name
+from rlvr_lightning.runs.migrations import migrate_config
+from rlvr_lightning.runs.record import RunRecord
 from rlvr_lightning.runs.stored import foreign_names, open_checkpoint, own_settings, stored_config
 from rlvr_lightning.usage import COMMANDS
 from rlvr_lightning.workflows.options import OWN_OPTIONS
@@ -158,7 +159,7 @@ class Settings(LightningCLI):
     @property
     def has_other_rewards(self) -> bool:
         """Than those that the checkpoint was trained with."""
-        return bool(self.checkpoint and has_other_rewards(self.checkpoint, self.data.reward_digest))
+        return bool(self.checkpoint and RunRecord.read(self.checkpoint).has_other_rewards(self.data.reward_digest))
 
     @cached_property
     def data(self) -> EnvironmentDataModule:
@@ -169,8 +170,7 @@ class Settings(LightningCLI):
         """The module, before its model is loaded."""
         module = self.build("model")
         module.config = self.resolved
-        if self.checkpoint:
-            module.record = self.checkpoint[KEY] | {"state_dict": self.checkpoint["state_dict"]}
+        module.checkpoint = self.checkpoint
         return module
 
     @cached_property
@@ -220,7 +220,7 @@ def _is_file_name(config: Config) -> bool:
 def load_config(config: Config) -> dict[str, Any]:
     """The settings of one run."""
     if isinstance(config, Mapping):
-        return dict(config)
+        return migrate_config(dict(config))
     try:
         settings = read_config(find_config(str(config))) if _is_file_name(config) else json.loads(str(config))
     except json.JSONDecodeError as error:
@@ -229,4 +229,4 @@ def load_config(config: Config) -> dict[str, Any]:
         "stages" not in settings,
         f"{config} is a pipeline. Run: rlvr-lightning pipeline --config {config} --output DIR",
     )
-    return settings
+    return migrate_config(settings)

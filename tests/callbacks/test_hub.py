@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from rlvr_lightning import UserError
 from rlvr_lightning.callbacks import HubPush, hub_push
-from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
+from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.hub import download
+from rlvr_lightning.runs.migrations import KEY
 
 RUN = Path("runs/fit-1")
 

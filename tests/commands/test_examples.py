@@ -126,7 +126,9 @@ def test_the_configs_of_those_that_credit_tokens(run, model_folder, name):
 def test_the_configs_for_vllm_go_on_top_of_another(name):
     module = Settings("fit", ["grpo_countdown.yaml", f"vllm_{name}.yaml"]).module
     assert (
-        module.server_options and module.beta == 0.04 and len(module.server_options.devices) == 5 * (name == "one_node")
+        module.rollouts.server_options
+        and module.beta == 0.04
+        and len(module.rollouts.server_options.devices) == 5 * (name == "one_node")
     )
 
 

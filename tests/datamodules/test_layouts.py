@@ -152,7 +152,7 @@ def test_countdown_reads_its_keys_in_any_case_and_nums(save, row):
 
 
 def test_a_first_release_run_goes_on_only_if_its_rows_are_now_read_otherwise(save, caplog):
-    stale = {"fingerprints": {"train": "of other tasks"}}
+    stale = {"fingerprints": {"train": "of other tasks"}, "reading": 1, "split_by": 1}
     rows = [{"messages": [{**ASK, "content": str(n)}, SAY]} for n in range(4)]
     with pytest.raises(UserError, match="tasks differ"):
         ConversationDataModule(train_file=save(*rows)).load_state_dict(stale)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlvr_lightning.engine.tree.attention import Rule, mask_of, spelled_out
+from rlvr_lightning.engine.tree.attention import AttentionParams, eager_attention, mask_of
 from rlvr_lightning.engine.tree.lookups import Lookups
 
 
@@ -13,6 +13,6 @@ def test_reading_the_cache_in_place_equals_copying_it_out(heads, key_heads):
     mask = mask_of(torch.arange(9) < torch.tensor([9, 4, 1, 0, 7])[:, None])  # one row has no keys of its own
     output, total = Lookups(slots, heads, key_heads, 12 * key_heads).attend(q, keys, values, mask, 3.0)
     k, v = (store[slots].transpose(1, 2) for store in (keys, values))
-    expected, expected_total = spelled_out(q[:, :, None], k, v, mask[:, None, None], Rule(3.0))
+    expected, expected_total = eager_attention(q[:, :, None], k, v, mask[:, None, None], AttentionParams(3.0))
     torch.testing.assert_close(output, expected[:, :, 0])
     torch.testing.assert_close(total, expected_total[:, :, 0])

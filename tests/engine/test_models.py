@@ -151,13 +151,13 @@ def shape_only(kind, *sizes, **more):
         return AutoModelForCausalLM.from_config(settings)
 
 
-@pytest.mark.parametrize("narrow", [True, False])
-def test_the_defaults_leave_the_countdown_recipe_room_on_a_16_gb_card(narrow):
+@pytest.mark.parametrize("bf16", [True, False])
+def test_the_defaults_leave_the_countdown_recipe_room_on_a_16_gb_card(bf16):
     model = shape_only("qwen2", 151936, 896, 4864, 24, 14, num_key_value_heads=2)
     settings = yaml.safe_load(find_config("grpo_countdown.yaml").read_text())
-    budget = gpu_budget(15 * GIB, model, narrow, trains=True, reference=True, shards=None)
+    budget = gpu_budget(15 * GIB, model, bf16, trains=True, reference=True, shards=None)
     step_tokens = 8 * 8 * (settings["model"]["init_args"]["max_new_tokens"] + 150)
-    weights, number = model.num_parameters(), 2 if narrow else 4
+    weights, number = model.num_parameters(), 2 if bf16 else 4
     assert budget.cache_gib * GIB > step_tokens * 24 * 2 * 128 * number and not budget.resident
     assert (16 + number) * weights + budget.cache_gib * GIB < 14 * GIB
     assert 22 * weights + budget.micro_batch_tokens * 0.8e6 * number < 14 * GIB
@@ -166,7 +166,7 @@ def test_the_defaults_leave_the_countdown_recipe_room_on_a_16_gb_card(narrow):
 def test_the_defaults_use_an_h100_for_the_tic_tac_toe_recipe():
     model = shape_only("lfm2", 65536, 2048, 10752, 30, 32, block_auto_adjust_ff_dim=False).to(torch.bfloat16)
     add_lora(model, 8, 32, None)
-    budget = gpu_budget(79 * GIB, model, narrow=True, trains=True, reference=False, shards=None)
+    budget = gpu_budget(79 * GIB, model, bf16=True, trains=True, reference=False, shards=None)
     assert budget.resident and budget.micro_batch_tokens > 2048
     assert 16 < budget.cache_gib < 79 - 6 - budget.micro_batch_tokens * 4.6e6 / GIB
 

@@ -13,16 +13,16 @@ from rlvr_lightning.engine.adapters import add_lora
 from rlvr_lightning.engine.tree import attention, layers, rows, scoring
 
 
-def problem(model, narrow=False):
-    return probe.problem_with_tree(model, narrow, gradients=True) or ""
+def problem(model, bf16=False):
+    return probe.problem_with_tree(model, bf16, gradients=True) or ""
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_sound_models_pass_in_bf16_and_are_left_as_they_were(name, caplog):
     model = make_model(name, initializer_range=0.05)
-    assert not problem(model, narrow=True)
+    assert not problem(model, bf16=True)
     assert all(weight.grad is None for weight in model.parameters())
-    assert not problem(add_lora(model.to(torch.bfloat16), 2, 4.0, None).get_base_model(), narrow=True)
+    assert not problem(add_lora(model.to(torch.bfloat16), 2, 4.0, None).get_base_model(), bf16=True)
     assert "no gradient" not in caplog.text
 
 
@@ -33,14 +33,14 @@ def test_a_layer_that_reads_its_neighbours(name, monkeypatch):
 
 
 def test_a_decoder_that_forgets_its_state(monkeypatch):
-    monkeypatch.setattr(rows.Rows, "recall", lambda self, layer, x, taps: x[:, None].expand(-1, taps, -1))
+    monkeypatch.setattr(rows.DecodeWalk, "conv_window", lambda self, layer, x, taps: x[:, None].expand(-1, taps, -1))
     assert "log-probabilities differ" in problem(make_model("lfm2"))
 
 
 def test_a_cap_on_logits_that_small_ones_never_meet(monkeypatch):
     model = make_model("gemma2", initializer_range=0.01, final_logit_softcapping=30.0)
     assert not problem(model)
-    monkeypatch.setattr(head.Squash, "of", lambda model: head.Squash())
+    monkeypatch.setattr(head.LogitTransform, "of", lambda model: head.LogitTransform())
     assert "large logits" in problem(model)
 
 
@@ -77,21 +77,21 @@ def test_scores_in_bf16_under_biases_as_large_as_qwen2s(monkeypatch):
 
     in_bf16 = False
     model.model.embed_tokens.register_forward_hook(note_precision)
-    assert not problem(model, narrow=True)
+    assert not problem(model, bf16=True)
     monkeypatch.setattr(rows, "partial_attention", narrow_scores)
     monkeypatch.setattr(rows, "can_look_up", lambda *_: False)  # so that all keys go through it
-    assert not problem(model, narrow=False)
-    assert "log-probabilities differ" in problem(model, narrow=True)
+    assert not problem(model, bf16=False)
+    assert "log-probabilities differ" in problem(model, bf16=True)
 
 
-@pytest.mark.parametrize("kernel", [attention.partial_attention, attention.spelled_out])
+@pytest.mark.parametrize("kernel", [attention.partial_attention, attention.eager_attention])
 def test_our_kernels_keep_scores_in_fp32(kernel):
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 2, 20, 8)
     q[..., 0] = k[..., 0] = 50.0
     q, k, v = (x.bfloat16() for x in (q, k, v))
     exact = (q.double() @ k.double().mT * 0.35).softmax(-1) @ v.double()
-    assert (kernel(q, k, v, torch.zeros(20, 20), attention.Rule(0.35))[0] - exact).abs().max() < 0.02
+    assert (kernel(q, k, v, torch.zeros(20, 20), attention.AttentionParams(0.35))[0] - exact).abs().max() < 0.02
 
 
 def test_a_kernel_with_no_backward_pass(caplog):
@@ -111,7 +111,7 @@ def test_a_kernel_that_fails_under_autocast_alone(monkeypatch):
 
     monkeypatch.setattr(modeling_qwen2, "apply_rotary_pos_emb", strict)
     assert not problem(make_model("qwen2"))
-    assert "one type for all" in problem(make_model("qwen2"), narrow=True)
+    assert "one type for all" in problem(make_model("qwen2"), bf16=True)
 
 
 def test_a_prefix_that_loses_its_gradient(monkeypatch):

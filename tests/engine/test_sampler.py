@@ -21,14 +21,14 @@ from rlvr_lightning.engine.tree.rows import Tables
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
-from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.rollout.rollouts import ModelPlayer
 
 REQUESTS = [Request(ids(random.Random(seed % 3), 4 + seed % 3), 5 + 3 * seed, seed) for seed in range(8)]
 
 
 def pool_bytes(sampler):
     pools = sampler.decoder.cache.nodes, sampler.decoder.cache.states
-    return sum(layer.stores[name].nbytes for pool in pools for layer, name in pool.members)
+    return sum(layer.kv_cache[name].nbytes for pool in pools for layer, name in pool.members)
 
 
 def test_a_finished_replys_row_is_used_again_at_once():

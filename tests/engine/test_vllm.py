@@ -96,7 +96,7 @@ def test_log_probabilities_equal_ours_before_and_after_an_update(model, address,
         if not rank:
             as_if_restarted(address, model)
         assert [sample.ids for sample in player.sampler.sample(requests)] == [sample.ids for sample in before]
-    module.stop_sampling()
+    module.rollouts.close()
     assert Server(address, timeout=60).models() == [model]
 
 

@@ -5,8 +5,8 @@ from tiny import Letters
 from rlvr_lightning.engine.samplers import Sample
 from rlvr_lightning.environments import Episode, Turn
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.model_player import ModelPlayer
 from rlvr_lightning.rollout.players import Player, seen
+from rlvr_lightning.rollout.rollouts import ModelPlayer, SamplingParams
 
 
 class Says:
@@ -40,7 +40,7 @@ class ThreeTurns(Letters):
 
 
 def play(chat, sampler, environment, task=None):
-    player = ModelPlayer(sampler, chat, 999, 99_999)
+    player = ModelPlayer(sampler, chat, SamplingParams(999, 99_999))
     return loop.play(environment, player, [Episode(task or {"number": 7})])[0]
 
 

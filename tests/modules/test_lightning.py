@@ -15,6 +15,7 @@ from processes import two_ranks
 from small_runs import lines
 from tiny import Letters
 
+from rlvr_lightning import UserError
 from rlvr_lightning.callbacks import Checkpoints, GreedyEval, RunLog
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.environments import Score
@@ -45,7 +46,7 @@ def test_validate_and_test_return_their_metrics(model_folder, tmp_path, callback
     data = letters(test_file=str(tmp_path / "test.jsonl"))
     trainer = trainer_in(tmp_path, *callbacks)
     (dev,) = trainer.validate(module, datamodule=data, verbose=False)
-    assert dev["dev/count"] == 5 and dev["dev/reward"] == module.evaluation.metrics["reward"] > 0
+    assert dev["dev/count"] == 5 and dev["dev/reward"] == module.evaluate_on(data.dev_tasks).metrics["reward"] > 0
     assert trainer.callback_metrics["dev/accuracy"] == dev["dev/accuracy"]
     assert trainer.callback_metrics["dev/ci95_high/accuracy"] > dev["dev/accuracy"]
     assert trainer.test(module, datamodule=data, verbose=False)[0]["test/count"] == 2
@@ -116,8 +117,9 @@ class Talkative(GRPO):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.log_dict({"mine/late": 10.0 * self.global_step})
 
-    def validation_step(self, tasks, batch_idx):  # it does not call ours
+    def validation_step(self, tasks, batch_idx):
         self.log("mine/tasks", float(len(tasks)))
+        return super().validation_step(tasks, batch_idx)
 
 
 class Early(Callback):
@@ -138,6 +140,12 @@ def test_what_a_subclass_logs_reaches_every_logger_and_the_run_log(model_folder,
         assert {row["step"]: row[key] for row in rows if key in row} == points
     assert curve(tmp_path / "a", "mine/tasks") == {0: 5, 2: 5, 3: 5} and rows[1]["mine/tasks"] == 5
     assert list(scores.history) == [0, 2, 3]
+
+
+def test_a_validation_step_that_keeps_its_evaluation_to_itself_is_named(model_folder, tmp_path):
+    module = type("Mute", (GRPO,), {"validation_step": lambda self, tasks, batch_idx: None})(model_folder(), **SMALL)
+    with pytest.raises(UserError, match="Mute's validation_step"):
+        trainer_in(tmp_path, GreedyEval()).validate(module, datamodule=letters())
 
 
 def test_a_checkpoint_between_evaluations_finds_its_step_in_the_logs_once(model_folder, tmp_path):

@@ -70,7 +70,10 @@ class Watch(Callback):
             trainer.optimizers[0].register_step_post_hook(record)
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
-        self.outputs, self.metrics = outputs, dict(module.metrics)
+        self.outputs, self.metrics = (
+            outputs,
+            {name.removeprefix("train/"): value for name, value in outputs["metrics"].items()},
+        )
 
 
 def one_step(module, environment=None, tasks=3):

@@ -76,7 +76,7 @@ def test_the_reference_is_frozen_and_only_kept_for_a_kl_term(fit, grpo):
     module = grpo(beta=0.1, learning_rate=1e-2)
     kl = [step["kl"] for step in fit(module, steps=2).steps]
     assert kl[0] == 0 and kl[1] > 0.01
-    start = AutoModelForCausalLM.from_pretrained(module.model_name_or_path)
+    start = AutoModelForCausalLM.from_pretrained(module.spec.name)
     assert relative_gap(module.reference.frozen, {f"model.{n}": p.detach() for n, p in start.named_parameters()}) == 0
     fit(module := grpo())
     assert module.reference is None

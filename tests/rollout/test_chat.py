@@ -6,7 +6,7 @@ from rlvr_lightning.engine.scoring import Span, plain_lengths
 from rlvr_lightning.environments import Countdown, Episode
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
-from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.rollout.rollouts import ModelPlayer, SamplingParams
 
 STRIPS_THINKING = CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
 OPENS_THINKING = CHATML.replace("assistant{{ '\\n' }}", "assistant{{ '\\n<think>\\n' }}")
@@ -38,7 +38,7 @@ class ThreeTurns(Letters):
 
 
 def play(chat, ids, environment=None, task=None, per_turn=99, per_episode=999):
-    player = ModelPlayer(Scripted(ids), chat, per_turn, per_episode)
+    player = ModelPlayer(Scripted(ids), chat, SamplingParams(per_turn, per_episode))
     return loop.play(environment or ThreeTurns(3), player, [Episode(task or {"number": 7})])[0]
 
 

@@ -18,7 +18,7 @@ from rlvr_lightning.environments import Environment, Episode, Feedback, Score, W
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.limits import Limits
-from rlvr_lightning.rollout.model_player import ModelPlayer
+from rlvr_lightning.rollout.rollouts import ModelPlayer, SamplingParams
 
 LENIENT = Limits(max_failed_share=1.0)
 
@@ -156,7 +156,9 @@ def test_replies_do_not_depend_on_which_world_answers_first():
     def replies(longest):
         environment = Counts(lambda task, method: time.sleep(random.random() * longest))
         with sampler_of(policy_of("qwen2")) as sampler:
-            episodes = play(environment, 6, player=ModelPlayer(sampler, Chat(make_tokenizer()), 12, 999, 1.0))
+            episodes = play(
+                environment, 6, player=ModelPlayer(sampler, Chat(make_tokenizer()), SamplingParams(12, 999, 1.0))
+            )
         return [[turn.ids for turn in episode.turns] for episode in episodes]
 
     assert replies(0) == replies(0.003) == replies(0.15)

@@ -16,8 +16,8 @@ from rlvr_lightning.callbacks import GreedyEval
 from rlvr_lightning.datamodules import PromptDataModule
 from rlvr_lightning.engine.fingerprints import weights_digest
 from rlvr_lightning.modules import GRPO
-from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.folder import step_of
+from rlvr_lightning.runs.migrations import KEY
 
 pytestmark = pytest.mark.slow
 REWARD = "from worth import POINTS\ndef pay(completions, **_): return [POINTS + len(text) / 99 for text in completions]"

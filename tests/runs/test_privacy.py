@@ -130,7 +130,8 @@ def test_what_only_looks_like_a_key_stays():
 
 def test_each_of_our_text_settings_is_known_to_be_safe_or_is_meant_to_be_left_out():
     kinds = [getattr(home, name) for home in (modules, datamodules) for name in home.__all__ if name[0].isupper()]
-    parameters = [each for kind in kinds for each in inspect.signature(kind).parameters.values()]
+    ours = [base for kind in kinds for base in kind.__mro__ if base.__module__.startswith("rlvr_lightning")]
+    parameters = [each for kind in ours for each in inspect.signature(kind).parameters.values()]
     texts = {each.name for each in parameters if any(word in str(each.annotation) for word in ("str", "Literal"))}
     assert texts - sharing.SAFE - set(sharing.NESTED) <= {"optimizer_args", "vllm_servers", "vllm_options"}
     assert set(sharing.READY_MADE) == set(READY_MADE)

@@ -12,7 +12,8 @@ from sharing import config, edited, succeeds
 
 from rlvr_lightning.cli import main
 from rlvr_lightning.commands.parsing import settings_of
-from rlvr_lightning.runs.checkpoints import KEY, read_checkpoint
+from rlvr_lightning.runs.checkpoints import read_checkpoint
+from rlvr_lightning.runs.migrations import KEY
 from rlvr_lightning.runs.stored import foreign_names, stored_config
 
 CANARY = """\

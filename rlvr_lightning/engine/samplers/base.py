@@ -23,7 +23,7 @@ class Truncation:
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
 
 
-WHOLE = Truncation()
+NO_TRUNCATION = Truncation()
 
 
 class Request(NamedTuple):
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     seed: int
     temperature: float = 1.0  # 0 is greedy
     stop_ids: Collection[int] = ()
-    truncation: Truncation = WHOLE  # training never has any
+    truncation: Truncation = NO_TRUNCATION  # training never has any
     group: int = 0  # requests with the same number tend to begin alike
 
 
@@ -60,7 +60,7 @@ class SamplerSettings:
 class Sampler(ABC):
     """Writes replies for as long as a run lasts.
 
-    Before each round of sampling the run calls `update_weights`, and after it `rest`. In between, all calls are under
+    Before each round of sampling the run calls `update_weights`, and after it `sleep`. In between, all calls are under
     the run's autocast, and under FSDP the model has all its weights.
     """
 
@@ -82,7 +82,7 @@ class Sampler(ABC):
     def update_weights(self) -> None:
         """Take the model's weights as they are now. Nothing that was computed with the old ones may be used again."""
 
-    def rest(self) -> None:  # noqa: B027
+    def sleep(self) -> None:  # noqa: B027
         """Optionally give memory back, until the next `update_weights`."""
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:

@@ -15,8 +15,8 @@ from transformers import PreTrainedModel
 
 from rlvr_lightning.engine.rotary import switch_length
 from rlvr_lightning.engine.tree import Tree
-from rlvr_lightning.engine.tree.attention import Rule
-from rlvr_lightning.engine.tree.branches import Branches
+from rlvr_lightning.engine.tree.attention import AttentionParams
+from rlvr_lightning.engine.tree.branches import PrefillWalk
 from rlvr_lightning.engine.tree.subtree import Subtree
 from rlvr_lightning.engine.tree.walk import hidden_states
 
@@ -25,7 +25,7 @@ UNLIMITED = 2**62
 
 
 class Pool:
-    """Tensors [slots, ...], which their layers hold as `stores`. Slot 0 takes what padding reads and writes."""
+    """Tensors [slots, ...], which their layers hold as `kv_cache`. Slot 0 takes what padding reads and writes."""
 
     def __init__(self) -> None:
         self.members: list[tuple[Any, str]] = []
@@ -34,9 +34,9 @@ class Pool:
         self.capacity = UNLIMITED  # without slot 0
 
     def add(self, layer: Any, name: str, example: Tensor) -> None:
-        vars(layer).setdefault("stores", {})[name] = example.new_zeros(1, *example.shape[1:])
+        vars(layer).setdefault("kv_cache", {})[name] = example.new_zeros(1, *example.shape[1:])
         self.members.append((layer, name))
-        self.slot_bytes += layer.stores[name].nbytes
+        self.slot_bytes += layer.kv_cache[name].nbytes
 
     def limit(self, budget: float) -> None:
         if self.slot_bytes:
@@ -49,9 +49,9 @@ class Pool:
         assert slot <= self.capacity
         size = min(self.capacity + 1, max(2 * self.size, slot + 1, FIRST_BYTES // self.slot_bytes))
         for layer, name in self.members:
-            store = layer.stores[name]
-            layer.stores[name] = store.new_empty(size, *store.shape[1:])
-            layer.stores[name][: self.size] = store
+            store = layer.kv_cache[name]
+            layer.kv_cache[name] = store.new_empty(size, *store.shape[1:])
+            layer.kv_cache[name][: self.size] = store
         self.size = size
 
 
@@ -77,7 +77,7 @@ class Cache:
         self.lasting: set[int] = set()  # nodes whose state outlives the next position: ends of prompts and replies
         self._free_states: list[int] = []
         for layer, name in self.nodes.members + self.states.members:
-            layer.stores[name][0] = 0  # a NaN from earlier weights would pass through any mask
+            layer.kv_cache[name][0] = 0  # a NaN from earlier weights would pass through any mask
 
     def gib_for(self, nodes: int, states: int) -> float:
         """The least budget that holds so many."""
@@ -137,19 +137,19 @@ class CachedPast:
             cache.lasting.update(subtree.ends)
 
     def read(self, layer: Any, name: str) -> Tensor:
-        return layer.stores[name].index_select(0, self._earlier)
+        return layer.kv_cache[name].index_select(0, self._earlier)
 
     def write(self, layer: Any, name: str, values: Tensor) -> None:
-        layer.stores[name][self._nodes] = values
+        layer.kv_cache[name][self._nodes] = values
 
     def read_states(self, layer: Any, name: str) -> Tensor:
-        return layer.stores[name].index_select(0, self._entries)
+        return layer.kv_cache[name].index_select(0, self._entries)
 
     def write_states(self, layer: Any, name: str, states: Tensor) -> None:
-        layer.stores[name][self._ends] = states
+        layer.kv_cache[name][self._ends] = states
 
 
-class _Survey(Branches):
+class _Survey(PrefillWalk):
     """A walk over one node, which finds out what the model's layers remember. It is its own `Past`."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -161,7 +161,7 @@ class _Survey(Branches):
         self.windows: list[int | None] = []
         hidden_states(model, self)
 
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: AttentionParams) -> Tensor:
         if rule.window not in self.windows:
             self.windows.append(rule.window)
         return super().attend(layer, q, k, v, rule)

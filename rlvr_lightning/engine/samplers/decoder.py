@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlvr_lightning.engine.head import Squash
+from rlvr_lightning.engine.head import LogitTransform
 from rlvr_lightning.engine.samplers.cache import Cache, CachedPast
 from rlvr_lightning.engine.samplers.runners import Runner
 from rlvr_lightning.engine.samplers.weights import SamplingModel
-from rlvr_lightning.engine.tree.branches import Branches
-from rlvr_lightning.engine.tree.rows import Rows, Tables, tables_of
+from rlvr_lightning.engine.tree.branches import PrefillWalk
+from rlvr_lightning.engine.tree.rows import DecodeWalk, Tables, tables_of
 from rlvr_lightning.engine.tree.subtree import Subtree
 from rlvr_lightning.engine.tree.walk import hidden_states
 
@@ -24,10 +24,10 @@ class Decoder:
     def __init__(self, source: PreTrainedModel, cache_bytes: float, runner: Runner) -> None:
         self.weights = SamplingModel(source)
         self.model = self.weights.model
-        self.squash = Squash.of(source)
+        self.transform = LogitTransform.of(source)
         self.cache = Cache(self.model, cache_bytes)
         self.runner = runner
-        widest = max((layer.stores[name].numel() for layer, name in self.cache.nodes.members), default=1)
+        widest = max((layer.kv_cache[name].numel() for layer, name in self.cache.nodes.members), default=1)
         self._most_gathered = GATHER_BYTES // (4 * widest)
         self._pool_sizes = (0, 0)
 
@@ -55,7 +55,7 @@ class Decoder:
         for start in range(0, len(nodes), PREFILL_TOKENS):
             chunk = nodes[start : start + PREFILL_TOKENS]
             subtree = Subtree(cache.tree, chunk, ends | {chunk[-1]})
-            output = hidden_states(self.model, Branches(subtree, CachedPast(cache, subtree), cache.device))
+            output = hidden_states(self.model, PrefillWalk(subtree, CachedPast(cache, subtree), cache.device))
             hidden.update(zip(subtree.ends, output[[subtree.rows[node] for node in subtree.ends]], strict=True))
         return self._logits(torch.stack([hidden[path[-1]] for path in paths])), len(nodes)
 
@@ -69,7 +69,7 @@ class Decoder:
 
     def step(self, tables: Tables) -> Tensor:
         """One position: tensors in, and hidden states [rows, hidden] out, with nothing told to the host."""
-        return hidden_states(self.model, Rows(tables, self.cache.windows))
+        return hidden_states(self.model, DecodeWalk(tables, self.cache.windows))
 
     def _hidden(self, paths: Sequence[np.ndarray], states: np.ndarray) -> Tensor:
         tables = tables_of(self.cache.tree, paths, states, self.runner.padded)
@@ -80,7 +80,7 @@ class Decoder:
         return torch.cat([first, self._hidden(paths[half:], states[:, half:])])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self.squash(self.model.get_output_embeddings()(hidden))
+        return self.transform(self.model.get_output_embeddings()(hidden))
 
 
 def states_for(tokens: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlvr_lightning.engine.head import rows_at_once, tempered
-from rlvr_lightning.engine.samplers.base import WHOLE, Request, Sample, Truncation
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Request, Sample, Truncation
 from rlvr_lightning.engine.tree import Ids
 
 
@@ -18,7 +18,7 @@ class Reply:
         self.ticket = ticket
         self.request = request
         self.sample = Sample()
-        self.manner = request.temperature, request.truncation.top_k, request.truncation.top_p
+        self.params = request.temperature, request.truncation.top_k, request.truncation.top_p
         self._rng = random.Random(request.seed)
 
     @property
@@ -50,11 +50,11 @@ def pick_tokens(logits: Tensor, members: Sequence[Sequence[Reply]]) -> None:
     size = rows_at_once(logits.shape[1], logits.device)
     for start in range(0, len(members), size):
         chunk = members[start : start + size]
-        for manner in {reply.manner for row in chunk for reply in row}:
-            alike = [[reply for reply in row if reply.manner == manner] for row in chunk]
+        for params in {reply.params for row in chunk for reply in row}:
+            alike = [[reply for reply in row if reply.params == params] for row in chunk]
             width = max(map(len, alike))
             numbers = [[reply.next_number() for reply in row] + [1.0] * (width - len(row)) for row in alike]
-            temperature, top_k, top_p = manner
+            temperature, top_k, top_p = params
             kept = truncated(logits[start : start + size], temperature, Truncation(top_k, top_p))
             drawn = pick(kept, torch.tensor(numbers, device=logits.device), temperature)
             for row in zip(alike, *(each.tolist() for each in drawn), strict=True):
@@ -64,7 +64,7 @@ def pick_tokens(logits: Tensor, members: Sequence[Sequence[Reply]]) -> None:
 
 def truncated(logits: Tensor, temperature: float, truncation: Truncation) -> Tensor:
     """With minus infinity for the tokens that may not be drawn."""
-    if truncation == WHOLE or not temperature:
+    if truncation == NO_TRUNCATION or not temperature:
         return logits
     ordered, order = logits.sort(descending=True, stable=True)
     ordered[:, truncation.top_k or ordered.shape[1] :] = -torch.inf

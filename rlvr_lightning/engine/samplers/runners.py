@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlvr_lightning.engine.tree.rows import Rows, Tables
+from rlvr_lightning.engine.tree.rows import DecodeWalk, Tables
 from rlvr_lightning.engine.tree.walk import decoder_layers, text_decoder
 from rlvr_lightning.errors import brief, is_out_of_memory, log
 
@@ -70,7 +70,7 @@ def _compiled() -> Callable[..., Any]:
 
 
 def _compiled_when_decoding(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    return (_compiled() if isinstance(layer.walker.walk, Rows) else _run_layer)(layer, *args, **kwargs)
+    return (_compiled() if isinstance(layer.walker.walk, DecodeWalk) else _run_layer)(layer, *args, **kwargs)
 
 
 class Graph(NamedTuple):

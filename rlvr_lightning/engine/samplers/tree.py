@@ -92,7 +92,7 @@ class TreeSampler(Sampler):
         self._drafts = Drafts()
         self._next_join = 0
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if not self.settings.resident:
             self._let_go()
 

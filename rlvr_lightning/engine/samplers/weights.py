@@ -24,7 +24,7 @@ class SamplingModel:
     def __init__(self, source: PreTrainedModel) -> None:
         self.signature = signature(source)
         self._is_small = sum(weight.numel() for weight in source.parameters()) <= COPY_UP_TO
-        self._products: list[Product] = []
+        self._products: list[FusedLinear] = []
         self.model: Any = self._copy(source)
         layers.prepare(self.model)
 
@@ -40,7 +40,7 @@ class SamplingModel:
         children: dict[str, Any] = dict(module._modules)
         replaced: dict[str, nn.Module] = {}
         for names in self._groups(children):
-            self._products.append(Product([children[name] for name in names], self._is_small))
+            self._products.append(FusedLinear([children[name] for name in names], self._is_small))
             replaced |= {name: Part(self._products[-1], index) for index, name in enumerate(names)}
         copies = {n: m if m is None else self._copy(m) for n, m in children.items() if n not in replaced}
         vars(copy)["_modules"] = {name: (replaced | copies)[name] for name in children}
@@ -65,7 +65,7 @@ def signature(model: PreTrainedModel) -> list[Any]:
     return [compute_dtype(next(model.parameters())), addresses, adapters]
 
 
-class Product:
+class FusedLinear:
     """Layers that read one input, and their adapters' first halves, as one matrix product.
 
     Adapters are not folded into the weights: bf16 would round a young one away, and the update would still see it.
@@ -144,7 +144,7 @@ torch.library.register_fake(
 class Part(nn.Module):
     """Stands in for one layer of a product. The first of them to be called computes all."""
 
-    def __init__(self, product: Product, index: int) -> None:
+    def __init__(self, product: FusedLinear, index: int) -> None:
         super().__init__()
         self.product = product
         self.index = index

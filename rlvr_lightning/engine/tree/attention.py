@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 HIDDEN = -1e30  # finite, so that a query which sees nothing of one part of its keys gives that part no weight
 
 
-class Rule(NamedTuple):
+class AttentionParams(NamedTuple):
     """How a layer turns queries and keys into weights."""
 
     scale: float
@@ -33,18 +33,18 @@ def mask_of(seen: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.where(seen, 0.0, HIDDEN).to(dtype)
 
 
-def has_cpu_kernel(q: Tensor, v: Tensor, rule: Rule) -> bool:
+def has_cpu_kernel(q: Tensor, v: Tensor, rule: AttentionParams) -> bool:
     return q.is_cpu and rule.cap is None and q.shape[-1] == v.shape[-1]
 
 
-def partial_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+def partial_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionParams) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the log-sum-exp of their scores [batch, heads, n], to `merge` by."""
     if has_cpu_kernel(q, v, rule):  # the kernel behind scaled_dot_product_attention, which withholds the second result
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=rule.scale)
-    return spelled_out(q, k, v, mask, rule)
+    return eager_attention(q, k, v, mask, rule)
 
 
-def spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionParams) -> tuple[Tensor, Tensor]:
     """The same in plain operations, for any device, with a cap, and with a gradient for both results."""
     batch, heads, n, _ = q.shape
     grouped = q.float().reshape(batch, k.shape[1], -1, q.shape[-1])
@@ -68,13 +68,13 @@ def merge(parts: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tenso
     return merged
 
 
-def whole_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+def whole_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionParams) -> Tensor:
     """Attention over all of a query's keys. It has a gradient."""
     if (
         rule.cap is not None or rule.sinks is not None
     ):  # no fused kernel with a backward pass takes these on all devices
         sinks = None if rule.sinks is None else rule.sinks[:, None]
-        return merge([spelled_out(q, k, v, mask, rule)], sinks).to(v.dtype)
+        return merge([eager_attention(q, k, v, mask, rule)], sinks).to(v.dtype)
     # A GPU's fused kernels take a mask or grouped heads, but not both.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     with without_cudnn():

@@ -9,7 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlvr_lightning.engine.tree.attention import Rule, has_cpu_kernel, mask_of, partial_attention, whole_attention
+from rlvr_lightning.engine.tree.attention import (
+    AttentionParams,
+    has_cpu_kernel,
+    mask_of,
+    partial_attention,
+    whole_attention,
+)
 from rlvr_lightning.engine.tree.subtree import Subtree
 
 SMALLEST_ON_CPU = 128  # queries in a block
@@ -59,7 +65,7 @@ def blocks_of(subtree: Subtree, window: int | None, device: torch.device) -> lis
     return [Block(subtree, slice(start, start + size), window, device) for start in range(0, len(subtree.nodes), size)]
 
 
-def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, rule: Rule, blocks: list[Block]) -> Tensor:
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, rule: AttentionParams, blocks: list[Block]) -> Tensor:
     """q [nodes, heads, d], k and v [earlier + nodes, key heads, d] -> [nodes, heads, d]."""
     return _Attention.apply(q, k, v, rule.sinks, rule, blocks)
 
@@ -75,7 +81,7 @@ def _nodes_first(x: Tensor) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, rule: Rule, blocks: list[Block]
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, rule: AttentionParams, blocks: list[Block]
     ) -> Tensor:
         # The CPU's kernel gives what its backward pass needs. Any other is run again for that.
         ctx.direct = has_cpu_kernel(q, v, rule) and sinks is None
@@ -118,7 +124,9 @@ class _Attention(torch.autograd.Function):
         return d_q, d_k, d_v, d_sinks, None, None
 
 
-def _by_running_again(d_output: Tensor, inputs: list[Tensor], mask: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+def _by_running_again(
+    d_output: Tensor, inputs: list[Tensor], mask: Tensor, rule: AttentionParams
+) -> tuple[Tensor, ...]:
     """The gradients of q, k, v and any sinks."""
     leaves = [x.detach().requires_grad_() for x in (*inputs, rule.sinks) if x is not None]
     q, k, v, *sinks = leaves

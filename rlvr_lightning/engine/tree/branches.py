@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.attention import AttentionParams
 from rlvr_lightning.engine.tree.blocks import Block, attend_in_blocks, blocks_of
 from rlvr_lightning.engine.tree.subtree import Subtree
 from rlvr_lightning.engine.tree.walk import Recurrence
@@ -27,7 +27,7 @@ class Past(Protocol):
         """The states at `subtree.ends`."""
 
 
-class Branches:
+class PrefillWalk:
     """A `Walk` over the nodes of a subtree."""
 
     def __init__(self, subtree: Subtree, past: Past, device: torch.device) -> None:
@@ -41,7 +41,7 @@ class Branches:
         self._blocks: dict[int | None, list[Block]] = {}  # by window
         self._lineages: dict[int, Tensor] = {}  # by taps
 
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: AttentionParams) -> Tensor:
         if rule.window not in self._blocks:
             self._blocks[rule.window] = blocks_of(self.subtree, rule.window, self.device)
         k = self._after_earlier(layer, "k", k)
@@ -52,7 +52,7 @@ class Branches:
         self.past.write(layer, name, values)
         return torch.cat([self.past.read(layer, name), values]) if self.subtree.earlier else values.contiguous()
 
-    def recall(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
+    def conv_window(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
         if taps not in self._lineages:
             self._lineages[taps] = torch.as_tensor(self.subtree.lineage(taps).flatten(), device=self.device)
         before = [self.past.read_states(layer, "recent").flatten(0, 1)] if self.subtree.entries else []

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from rlvr_lightning.engine import linear
 from rlvr_lightning.engine.rotary import NEVER, switch_length
-from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.attention import AttentionParams
 from rlvr_lightning.engine.tree.walk import ATTENTION, Unsupported, Walk, Walker, text_decoder
 
 LAYER_TYPES = {"full_attention", "sliding_attention", "conv", "linear_attention"}
@@ -59,7 +59,7 @@ def _attention(
     if slides and getattr(config, "sliding_window", None) and "sliding_window" not in kwargs:
         raise Unsupported("its sliding window is known only to its mask")
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = Rule(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("s_aux"))
+    rule = AttentionParams(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("s_aux"))
     # A CPU is faster in fp32 here: its bf16 kernels are compiled for each shape, and a tree's shapes keep changing.
     dtype = torch.float32 if v.is_cpu else v.dtype
     with torch.autocast(v.device.type, enabled=False):
@@ -73,7 +73,7 @@ AttentionInterface.register(ATTENTION, _attention)
 def _convolve(layer: nn.Module, conv: Any, walk: Walk, x: Tensor) -> Tensor:
     """A causal convolution of each channel of x [n, c], over a node's ancestors."""
     kernel = conv.weight[:, 0].T  # [taps, c]
-    mixed = (walk.recall(layer, x, len(kernel)) * kernel).sum(1)
+    mixed = (walk.conv_window(layer, x, len(kernel)) * kernel).sum(1)
     return mixed if conv.bias is None else mixed + conv.bias
 
 

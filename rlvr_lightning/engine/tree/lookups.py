@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.attention import AttentionParams
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
 
-def can_look_up(q: Tensor, rule: Rule) -> bool:
+def can_look_up(q: Tensor, rule: AttentionParams) -> bool:
     return q.is_cpu and rule.cap is None and not torch.compiler.is_compiling()
 
 

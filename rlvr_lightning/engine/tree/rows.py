@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlvr_lightning.engine.tree.attention import Rule, mask_of, merge, partial_attention
+from rlvr_lightning.engine.tree.attention import AttentionParams, mask_of, merge, partial_attention
 from rlvr_lightning.engine.tree.lookups import Lookups, can_look_up
 from rlvr_lightning.engine.tree.nodes import Tree
 from rlvr_lightning.engine.tree.walk import Recurrence
@@ -71,8 +71,8 @@ def tables_of(tree: Tree, paths: Sequence[np.ndarray], states: np.ndarray, padde
     return tables
 
 
-class Rows:
-    """A `Walk` over tables that are on the device. Each layer holds its part of the cache, as `stores`."""
+class DecodeWalk:
+    """A `Walk` over tables that are on the device. Each layer holds its part of the cache, as `kv_cache`."""
 
     def __init__(self, tables: Tables, windows: Collection[int | None]) -> None:
         self.tables = tables
@@ -81,9 +81,9 @@ class Rows:
         self.masks = {window: (_mask(tables.shared_ages, window), _mask(tables.own_ages, window)) for window in windows}
         self._lookups: dict[tuple[int, int], Lookups] = {}  # by heads and key heads
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        keys = layer.stores["k"]
-        values = layer.stores["v"]
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, rule: AttentionParams) -> Tensor:
+        keys = layer.kv_cache["k"]
+        values = layer.kv_cache["v"]
         keys.index_copy_(0, self.slots, k)  # first, since a drafted row follows another row of the same position
         values.index_copy_(0, self.slots, v)
         shared_mask, own_mask = self.masks[rule.window]
@@ -93,7 +93,9 @@ class Rows:
         on_shared = output[0].transpose(0, 1), total[0].T
         return merge([on_shared, self._on_own(q, keys, values, own_mask, rule)], rule.sinks)
 
-    def _on_own(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    def _on_own(
+        self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
         count, heads, _ = q.shape
         slots, key_heads, _ = keys.shape
         if can_look_up(q, rule):
@@ -107,14 +109,14 @@ class Rows:
         output, total = partial_attention(q.unflatten(1, (key_heads, -1)), k, v, mask[:, None, None], rule)
         return output.reshape(count, heads, -1), total.reshape(count, heads)
 
-    def recall(self, layer: Any, x: Tensor, taps: int) -> Tensor:
-        store = layer.stores["recent"]
+    def conv_window(self, layer: Any, x: Tensor, taps: int) -> Tensor:
+        store = layer.kv_cache["recent"]
         found = torch.cat([store.index_select(0, self.states_from), x[:, None]], 1)
         store[self.states_to] = found[:, 1:]
         return found
 
     def scan(self, layer: Any, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
-        store = layer.stores["state"]
+        store = layer.kv_cache["state"]
         output, state = recurrence([x[:, None] for x in inputs], store.index_select(0, self.states_from))
         store[self.states_to] = state
         return output[:, 0]

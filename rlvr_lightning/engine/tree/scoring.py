@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlvr_lightning.engine import head
-from rlvr_lightning.engine.tree.branches import Branches
+from rlvr_lightning.engine.tree.branches import PrefillWalk
 from rlvr_lightning.engine.tree.passes import Pass, TreeBatch
 from rlvr_lightning.engine.tree.walk import hidden_states
 
@@ -21,7 +21,7 @@ def tree_log_probs(
     for each in batch.passes:
         each.outputs.clear()
         past = OpenPasses(each, batch.owners, model.device)
-        past.finish(hidden_states(model, Branches(each.subtree, past, model.device)))
+        past.finish(hidden_states(model, PrefillWalk(each.subtree, past, model.device)))
 
     used, rows = np.unique(batch.nodes, return_inverse=True)
     hidden = _Gather(used.tolist(), batch.owners, model.device)(None, "hidden")

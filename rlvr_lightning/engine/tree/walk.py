@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from rlvr_lightning.engine.tree.attention import Rule
+from rlvr_lightning.engine.tree.attention import AttentionParams
 
 ATTENTION = "rlvr_tree"
 
@@ -33,10 +33,10 @@ class Walk(Protocol):
     depths: Tensor
     long: Tensor  # see rotary.py
 
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: AttentionParams) -> Tensor:
         """Attention over each node and its ancestors. q [n, heads, d], k and v [n, key heads, d] -> [n, heads, d]."""
 
-    def recall(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
+    def conv_window(self, layer: nn.Module, x: Tensor, taps: int) -> Tensor:
         """x [n, c] -> [n, taps, c]: its value at the nearest ancestors, oldest first, and at the node itself."""
 
     def scan(self, layer: nn.Module, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:

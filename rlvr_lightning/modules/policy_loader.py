@@ -1,0 +1,151 @@
+"""From a model's name, and perhaps a checkpoint, to a policy with its chat template."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rlvr_lightning.engine import adapters, allocator, blueprint, loading, vision
+from rlvr_lightning.engine.fingerprints import require_same_weights, weights_digest
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.ranks import from_all_ranks
+from rlvr_lightning.engine.tree.walk import checkpoint_layers
+from rlvr_lightning.errors import require
+from rlvr_lightning.rollout.chat import Chat
+from rlvr_lightning.runs.record import RunRecord
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """`ModelModule` describes these."""
+
+    name: str
+    lora_rank: int
+    lora_alpha: float
+    lora_targets: list[str] | str | None
+    adapter: str | None
+    quantization: str | None
+    activation_checkpointing: bool
+    token_tree: bool
+    trust_remote_code: bool
+    chat_template_kwargs: dict[str, Any] | None
+
+    def __post_init__(self) -> None:
+        require(self.lora_rank >= 0, "--model.lora_rank must be 0 (train all weights) or more.")
+        require(self.is_adapted or not self.quantization, "Quantized weights are frozen. Set --model.lora_rank too.")
+
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.lora_rank or self.adapter)
+
+
+class Use(NamedTuple):
+    """What the policy is loaded for."""
+
+    device: torch.device
+    bf16: bool = False  # it will run under autocast
+    seed: int | None = None  # of a trainer's run, whose ranks must all draw the same adapter. None outside one.
+    trains: bool = False
+    needs_starting_weights: bool = False  # even though a checkpoint is loaded, as for a KL term
+    has_value_head: bool = False
+
+
+def load_policy(spec: ModelSpec, stored: Mapping[str, Any] | None, use: Use) -> tuple[Policy, Chat, RunRecord]:
+    """`stored` is a checkpoint that is about to be loaded. If it has trained all weights, the base is not needed."""
+    if use.device.type == "cpu":
+        allocator.keep_freed_memory()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(use.seed or 0)
+        model, tokenizer = _load(spec, stored, use)
+    policy = Policy(model, use.has_value_head).to(use.device)
+    network = policy.network
+    chat = Chat(tokenizer, network.generation_config.eos_token_id, spec.chat_template_kwargs)
+    unused = ", ".join(chat.template.unused_options)
+    require(stored or not unused, f"The chat template has no {unused}. Mend --model.chat_template_kwargs.")
+    chat.set_date(chat.date if use.seed is None else from_all_ranks(chat.date)[0])
+    record = _describe(spec, policy, chat, RunRecord.read(stored) if stored else None)
+    if stored:
+        record = carry_over(RunRecord.read(stored), record, spec, chat, use.needs_starting_weights)
+    loading.warn_of_fused_experts(network, spec.quantization)
+    if spec.token_tree:
+        policy.use_tree(use.bf16, gradients=use.trains)
+    require(
+        not spec.activation_checkpointing or checkpoint_layers(network),
+        "This model has no layers to checkpoint. Unset --model.activation_checkpointing.",
+    )
+    return policy, chat, record
+
+
+def carry_over(
+    stored: RunRecord, record: RunRecord, spec: ModelSpec, chat: Chat, needs_starting_weights: bool
+) -> RunRecord:
+    """Go on from a checkpoint. Its adapter, and a KL term, need the very weights that the run began with."""
+    known = {name: digest for name, digest in stored.digests.items() if name in ("base", "adapter")}
+    if spec.is_adapted or needs_starting_weights:
+        require_same_weights(spec.name, known.get("base"), "--model.model_name_or_path")
+        known["base"] = weights_digest(spec.name)
+    if spec.adapter and needs_starting_weights:
+        require_same_weights(spec.adapter, known.get("adapter"), "--model.adapter", is_adapter=True)
+    if stored.date:
+        chat.set_date(date.fromisoformat(stored.date))
+    return replace(record, digests=record.digests | known, date=chat.date.isoformat())
+
+
+def _describe(spec: ModelSpec, policy: Policy, chat: Chat, stored: RunRecord | None) -> RunRecord:
+    """A resumed run may have no access to the model that it began with."""
+    name = spec.name
+    digests = {}
+    if stored:
+        origin = stored.origin
+        tower_left_out = stored.tower_left_out
+        processor = blueprint.processor_of(stored.blueprint)
+    else:
+        origin = loading.origin(name)
+        has_tower = loading.has_tower(name, spec.trust_remote_code)
+        tower_left_out = has_tower and not vision.has_tower(policy.network.config)
+        processor = vision.processor_files(name) if has_tower else {}
+        digests["base"] = weights_digest(name)
+        digests |= {"adapter": weights_digest(spec.adapter, is_adapter=True)} if spec.adapter else {}
+    return RunRecord(
+        base=str(Path(name).absolute()) if Path(name).is_dir() else name,
+        trust_remote_code=bool(spec.trust_remote_code),
+        blueprint=blueprint.describe(policy, chat.tokenizer, processor),
+        origin=origin,
+        tower_left_out=tower_left_out,
+        stop_ids=sorted(chat.stop_ids),
+        date=chat.date.isoformat(),
+        digests=digests,
+    )
+
+
+def _load(
+    spec: ModelSpec, stored: Mapping[str, Any] | None, use: Use
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    trust = spec.trust_remote_code
+    files = RunRecord.read(stored).blueprint if stored and not trust else None
+    tokenizer = blueprint.tokenizer_of(files) if files else loading.load_tokenizer(spec.name, trust)
+    base_tokens = len(tokenizer)
+    if spec.adapter and not files:
+        tokenizer = adapters.adapter_tokenizer(spec.adapter, tokenizer, trust)
+    if stored and files and not spec.is_adapted and not use.needs_starting_weights:
+        return blueprint.model_of(files, stored["state_dict"]), tokenizer  # now, since the probe comes first
+    is_frozen_in_bf16 = spec.is_adapted and use.bf16 and use.seed is not None  # trained weights are always fp32
+    dtype = torch.bfloat16 if is_frozen_in_bf16 else torch.float32
+    model = loading.load_model(spec.name, dtype, spec.quantization, use.device, trust)
+    require(
+        spec.is_adapted or not loading.is_quantized(model),
+        f"{spec.name} is saved quantized, so its weights are frozen. Train a LoRA adapter on it: --model.lora_rank 8.",
+    )
+    if files and spec.adapter and blueprint.ADAPTER in files and not use.needs_starting_weights:
+        model = blueprint.empty_adapter(files, model)
+    elif spec.adapter:
+        model = adapters.load_adapter(
+            model, spec.adapter, len(tokenizer) if files or len(tokenizer) > base_tokens else 0
+        )
+    elif spec.lora_rank:
+        model = adapters.add_lora(model, spec.lora_rank, spec.lora_alpha, spec.lora_targets)
+    return model, tokenizer

@@ -1,0 +1,132 @@
+"""From losses to one optimizer step, with gradient accumulation over micro-batches and ranks.
+
+The gradient does not depend on the size of a micro-batch or on the number of ranks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.ranks import from_all_ranks, own_share, world_size
+from rlvr_lightning.engine.scoring import Batch, Span, Trace
+from rlvr_lightning.engine.sharding import gathered, local
+from rlvr_lightning.errors import log, require
+from rlvr_lightning.modules.step import OptimizerStep
+
+MAX_SKIPPED = 5
+
+AnyBatch = TypeVar("AnyBatch")
+
+
+@dataclass
+class Updater:
+    """All ranks must call each method together."""
+
+    policy: Policy
+    parameters: list[nn.Parameter]  # that get a gradient
+    micro_batch_tokens: int
+    max_grad_norm: float | None
+    is_sharded: bool  # under FSDP
+    backward: Callable[[Tensor], None]
+    timed: Callable[[str], AbstractContextManager[None]]
+    skipped_in_a_row: int = 0
+
+    def micro_batches(self, traces: Sequence[Trace]) -> Sequence[Batch]:
+        """This rank's share of a step's episodes. Give each batch to the policy, in order, within `step`."""
+        own = range(len(traces))[own_share(len(traces))]
+        # FSDP's ranks must all take the same passes in the same order, and open prefixes would set them apart.
+        batches = self.policy.micro_batches([traces[i] for i in own], self.micro_batch_tokens, not self.is_sharded)
+        return [replace(batch, indices=[own[index] for index in batch.indices]) for batch in batches]
+
+    def count_tokens(self, batches: Sequence[Batch]) -> int:
+        """The tokens that one pass over all ranks' batches computes."""
+        return sum(from_all_ranks(sum(batch.tokens for batch in batches)))
+
+    @torch.no_grad()
+    def measure_tokens(
+        self, policy: Policy, traces: Sequence[Trace], measure: Callable[[Batch], Tensor]
+    ) -> list[Tensor]:
+        """[reply tokens] for each episode, with no gradient. The ranks share the work and the result.
+
+        `measure` puts one batch through `policy`, which may be another than the one that is trained.
+        """
+        own = [index for index in range(len(traces))[own_share(len(traces))] if traces[index]]
+        found = {}
+        with gathered(policy):
+            for batch in policy.micro_batches([traces[index] for index in own], self.micro_batch_tokens) if own else ():
+                lengths = [sum(len(span.ids) for span in trace) for trace in batch.traces]
+                for index, values in zip(batch.indices, measure(batch).cpu().split(lengths), strict=True):
+                    found[own[index]] = values.tolist()
+        for share in from_all_ranks(found):
+            found |= share
+        return [torch.tensor(found.get(index, []), dtype=torch.float64) for index in range(len(traces))]
+
+    def step(
+        self, batches: Sequence[AnyBatch], loss_of: Callable[[AnyBatch], Tensor], optimizer: Optimizer
+    ) -> OptimizerStep:
+        """One update on the sum of `loss_of(batch)` over all ranks' batches. A rank may have none."""
+        with self.timed("update"):
+            own_loss = self._accumulate(batches, loss_of)
+            gradients = self._summed_gradients()
+        loss = sum(from_all_ranks(own_loss))
+        with self.timed("optimizer"):
+            grad_norm = self._clip(gradients)
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if grad_norm is None else 0
+            if grad_norm is None:
+                optimizer.zero_grad()  # optimizers pass over weights that have no gradient
+                log.warning("A gradient is not finite, so its update is skipped.")
+            require(
+                self.skipped_in_a_row < MAX_SKIPPED,
+                f"{MAX_SKIPPED} gradients in a row were not finite. Resume from last.ckpt with a lower "
+                "--model.learning_rate, or with --trainer.precision 32-true.",
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+        return OptimizerStep(loss, optimizer.param_groups[0]["lr"], grad_norm)
+
+    def _accumulate(self, batches: Sequence[AnyBatch], loss_of: Callable[[AnyBatch], Tensor]) -> float:
+        """Add up the gradients of this rank's batches, and return their loss."""
+        scale = world_size() if self.is_sharded else 1  # FSDP averages over ranks
+        idle_passes = max(from_all_ranks(len(batches))) - len(batches) if self.is_sharded else 0
+        total = torch.zeros((), device=self.policy.network.device)
+        with nullcontext() if self.is_sharded else self.policy.same_weights():
+            for batch in batches:
+                loss = loss_of(batch)
+                total += loss.detach()
+                self.backward(loss * scale)
+                self.policy.finish_backward()
+            for _ in range(idle_passes):  # FSDP's ranks move in step
+                self.backward(torch.cat(self.policy([[Span((0,), (0,))]], values=True)).sum() * 0)
+        return total.item()
+
+    def _summed_gradients(self) -> list[Tensor]:
+        """The gradients of all ranks' batches together. Under FSDP, this rank's shards of them."""
+        gradients = []
+        for parameter in self.parameters:
+            if parameter.grad is None:  # nothing to teach is still a step, so momentum acts alike on all ranks
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
+        if world_size() > 1 and not self.is_sharded:
+            # Not DDP's buckets: it lays them out anew after a run's first step, so a resume would round otherwise.
+            for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+                work.wait()
+        return gradients
+
+    def _clip(self, gradients: list[Tensor]) -> float | None:
+        """Scale the gradients down to `max_grad_norm`. Returns their norm before, or None if it is not finite."""
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        if self.is_sharded:
+            norm = math.hypot(*from_all_ranks(norm))
+        if not math.isfinite(norm):
+            return None
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            torch._foreach_mul_(gradients, self.max_grad_norm / norm)
+        return norm

@@ -1,0 +1,313 @@
+"""The one owner of sampling: a model as a player, on every rank, now or ahead of the update.
+
+A reply's way: `Rollouts.play` hands episodes and a `ModelPlayer` to `loop.unroll`. That calls the player's desk, whose
+`submit` queues a request with the sampler, and whose `advance` returns the finished ones as turns.
+"""
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from rlvr_lightning.engine import sharding
+from rlvr_lightning.engine.budget import Budget
+from rlvr_lightning.engine.policy import Policy
+from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_share
+from rlvr_lightning.engine.samplers import PlainSampler, Request, Sample, Sampler, SamplerSettings, TreeSampler
+from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
+from rlvr_lightning.engine.samplers.vllm import VllmSampler
+from rlvr_lightning.engine.servers.options import ServerOptions
+from rlvr_lightning.engine.servers.pool import ServerPool
+from rlvr_lightning.environments import Environment, Episode, Message, Task, Turn
+from rlvr_lightning.errors import UserError, brief, log, memory_advice, require
+from rlvr_lightning.rollout import loop, scoring
+from rlvr_lightning.rollout.chat import Chat
+from rlvr_lightning.rollout.limits import Limits
+from rlvr_lightning.rollout.lookahead import Lookahead
+from rlvr_lightning.rollout.players import Answer, Desk, Player, seen
+from rlvr_lightning.seeds import derive
+
+_SCORING = threading.Lock()  # a reward function may keep state, so rounds take turns at it
+
+Share = tuple[list[Episode], int]
+"""One rank's episodes of a round, and the tokens that its sampler computed for them."""
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How replies are drawn. Temperature 0 is greedy, and training never truncates."""
+
+    max_new_tokens: int
+    max_episode_tokens: int
+    temperature: float = 0.0
+    truncation: Truncation = NO_TRUNCATION  # top-k and top-p
+
+
+class Rollouts:
+    """`ModelModule` describes the arguments. All ranks must call `player`, `play`, `start` and `take` together."""
+
+    policy: Policy
+    chat: Chat
+
+    def __init__(
+        self,
+        sampler: str,
+        batch_size: int,
+        cache_gib: float | None,
+        compile_decoding: bool,
+        vllm_servers: list[str] | str | None,
+        vllm_options: dict[str, Any] | None,
+    ) -> None:
+        require(batch_size >= 1, "--model.sample_batch_size must be at least 1.")
+        require(cache_gib is None or 0 < cache_gib < math.inf, "--model.cache_gib must be a number above 0, or null.")
+        require(sampler == "vllm" or not vllm_servers, "To use --model.vllm_servers, set --model.sampler vllm too.")
+        self.sampler_class = None if sampler == "vllm" else _sampler_class(sampler)
+        self.server_options = ServerOptions.of(vllm_servers, vllm_options) if sampler == "vllm" else None
+        self.batch_size = batch_size
+        self.cache_gib = cache_gib
+        self.compile_decoding = compile_decoding
+        self.version = 0  # how many steps the policy's weights have been trained for
+        self.is_changed = False  # whether they differ from those that a server loads by itself
+        self.tokens_computed = 0  # by the samplers of all ranks, so far
+        self._servers: ServerPool | None = None
+        self._ahead: Lookahead | None = None
+        self._told_of_change = False
+
+    @property
+    def samples_elsewhere(self) -> bool:
+        """On a server, or with a sampler of the user's, which may well call one."""
+        is_ours = issubclass(self.sampler_class or TreeSampler, TreeSampler | PlainSampler)
+        return bool(self.server_options) or not is_ours
+
+    def connect(self, is_adapted: bool, max_lag: int, temperature: float, command: Callable[[], list[str]]) -> None:
+        """Reach the servers, if any, or start one by `command`. `temperature` is that of training."""
+        if self.server_options and not self._servers:
+            self._servers = ServerPool(self.server_options, is_adapted, max_lag)
+            self._temperature = temperature
+            try:
+                self._servers.open(command)
+            except BaseException:
+                self.close()
+                raise
+
+    def attach(self, policy: Policy, chat: Chat, budget: Budget) -> None:
+        require(
+            policy.on_tree or not issubclass(self.sampler_class or Sampler, TreeSampler),
+            "This sampler needs the token tree, and the model is on the plain path. Set --model.sampler plain.",
+        )
+        self.policy = policy
+        self.chat = chat
+        policy.sampler_class = self.sampler_class
+        cache_gib = self.cache_gib or budget.cache_gib
+        policy.sampler_settings = SamplerSettings(self.batch_size, cache_gib, self.compile_decoding, budget.resident)
+
+    def set_weights(self, version: int) -> None:
+        """The policy's weights are now those of this step. Samplers take them when their next round begins."""
+        self.version = version
+        self.is_changed |= version > 0
+
+    def close(self) -> None:
+        """End the rounds that run ahead, and a server that the run has started."""
+        for part in filter(None, [self._ahead, self._servers]):
+            part.close()
+        self._ahead = self._servers = None
+
+    # Sampling now.
+
+    def play(
+        self, environment: Environment, episodes: list[Episode], params: SamplingParams, limits: Limits
+    ) -> list[Episode]:
+        """Play and score episodes. Every rank passes the same ones, plays its share and gets them all back."""
+        return self._gather(partial(_play_share, self.player(params), environment, episodes, True, limits))
+
+    @contextmanager
+    def player(self, params: SamplingParams) -> Iterator["ModelPlayer"]:
+        if self._ahead:
+            self._ahead.wait()  # or there would be more episodes under way than `concurrency`
+        with self._player(params) as player:
+            yield player
+
+    @contextmanager
+    def _player(self, params: SamplingParams) -> Iterator["ModelPlayer"]:
+        cache_gib = self.policy.sampler_settings.cache_gib
+        advice = f"Lower --model.cache_gib (now {cache_gib:.2g}) or --model.sample_batch_size."
+        with memory_advice("while sampling", advice), sharding.gathered(self.policy), self._sampler() as sampler:
+            yield ModelPlayer(sampler, self.chat, params)
+
+    def _sampler(self) -> AbstractContextManager[Sampler]:
+        if self._servers is None:
+            return self.policy.sampler(self.version)
+        self._servers.expect(self.chat.tokenizer, self._temperature, self.is_changed)
+        sampler = VllmSampler(self.policy.network, self.policy.sampler_settings, self._servers)
+        sampler.version = self.version
+        sampler.update_weights()
+        return nullcontext(sampler)
+
+    def _gather(self, own: Callable[[], Share]) -> list[Episode]:
+        """The episodes of all ranks. If one rank fails, all do."""
+        with failing_together():
+            share = own()
+        shares = from_all_ranks(share)
+        self.tokens_computed += sum(tokens for _, tokens in shares)
+        return [episode for episodes, _ in shares for episode in episodes]
+
+    # Sampling ahead of the update.
+
+    def look_ahead(self, max_lag: int, limits: Limits) -> None:
+        self._ahead = self._ahead or Lookahead(max_lag, limits)
+
+    def is_started(self, step: int) -> bool:
+        return self._ahead is not None and step in self._ahead.rounds
+
+    def start(
+        self, step: int, tasks: list[Task], environment: Environment, episodes: list[Episode], params: SamplingParams
+    ) -> None:
+        """Set a later step's round going, with the weights as they are now. `look_ahead` comes first."""
+        assert self._ahead
+        if self._servers:
+            with self._player(params) as served:  # this hands the weights over
+                player: AbstractContextManager[ModelPlayer] = nullcontext(served)
+        else:
+            twin = self._ahead.twin(step, self.policy)
+            bf16 = torch.is_autocast_enabled(twin.network.device.type)  # each thread has its own
+            player = _twin_player(twin, self.version, bf16, self.chat, params)
+        is_scored = scoring.scores_in_workers(environment)
+        self._ahead.start(step, tasks, partial(_play_share, player, environment, episodes, is_scored))
+
+    def take(self, step: int, tasks: list[Task], environment: Environment, limits: Limits) -> list[Episode] | None:
+        """The episodes of a round that was started ahead. None if there is none for these very tasks."""
+        if not (ahead := self._ahead) or step not in ahead.rounds:
+            return None
+        expected = ahead.rounds[step].tasks
+
+        def own() -> Share:
+            share = ahead.take(step)
+            return share if scoring.scores_in_workers(environment) else _scored(environment, share, limits)
+
+        episodes = self._gather(own)
+        if len(tasks) == len(expected) and all(map(operator.is_, tasks, expected)):
+            return episodes
+        if not self._told_of_change:
+            self._told_of_change = True
+            log.warning("A step's tasks were changed after it was sampled, so it is sampled again. Set max_lag to 0.")
+        return None
+
+
+def _play_share(
+    source: AbstractContextManager["ModelPlayer"],
+    environment: Environment,
+    episodes: list[Episode],
+    is_scored: bool,
+    limits: Limits,
+) -> Share:
+    """It tells no other rank of its work, so any thread may do this."""
+    own = episodes[own_share(len(episodes))]
+    with source as player:
+        for episode in episodes:  # all ranks number the groups alike
+            player.group_of(episode)
+        before = player.sampler.computed
+        loop.unroll(environment, player, own, limits, scored=True)
+        share = own, player.sampler.computed - before
+    return _scored(environment, share, limits) if is_scored else share
+
+
+def _scored(environment: Environment, share: Share, limits: Limits) -> Share:
+    with _SCORING:
+        scoring.score(environment, share[0], limits)
+    return share
+
+
+@contextmanager
+def _twin_player(twin: Policy, version: int, bf16: bool, chat: Chat, params: SamplingParams) -> Iterator["ModelPlayer"]:
+    with torch.autocast(twin.network.device.type, torch.bfloat16, enabled=bf16), twin.sampler(version) as sampler:
+        yield ModelPlayer(sampler, chat, params)
+
+
+@dataclass
+class ModelPlayer(Player):
+    """Turns a conversation into a request to the sampler, and the sampled ids into a turn."""
+
+    sampler: Sampler
+    chat: Chat
+    params: SamplingParams
+    groups: dict[str, int] = field(default_factory=dict)  # a number for each task
+
+    def desk(self, environment: Environment) -> Desk:
+        return SamplerDesk(self, environment)
+
+    def group_of(self, episode: Episode) -> int:
+        return self.groups.setdefault(str(episode.task.get("id")), len(self.groups))
+
+    def request(self, episode: Episode, prompt: list[Message]) -> Request | None:
+        """None if the prompt leaves no room for a reply."""
+        context = self.chat.context(prompt, episode.turns[-1] if episode.turns else None)
+        limit = min(self.params.max_new_tokens, self.params.max_episode_tokens - len(context))
+        begun = episode.begun.ids if episode.begun else ()
+        if limit <= len(begun):
+            return None
+        return Request(
+            context=context + begun,
+            limit=limit - len(begun),
+            seed=derive(episode.seed, len(episode.turns)),
+            temperature=self.params.temperature,
+            stop_ids=self.chat.stop_ids,
+            truncation=self.params.truncation,
+            group=self.group_of(episode),
+        )
+
+
+class SamplerDesk(Desk):
+    """Continuous batching: replies join and leave the sampler at any position."""
+
+    player: ModelPlayer
+
+    def __init__(self, player: ModelPlayer, environment: Environment) -> None:
+        super().__init__(player, environment)
+        self._asked: dict[int, tuple[Episode, list[Message], Request]] = {}  # by ticket
+        self._out_of_room: list[Answer] = []
+
+    def submit(self, episode: Episode) -> None:
+        prompt = seen(self.environment, episode)
+        if request := self.player.request(episode, prompt):
+            self._asked[self.player.sampler.submit(request)] = episode, prompt, request
+        else:
+            self._out_of_room.append((episode, None))
+
+    def advance(self) -> list[Answer]:
+        answers = self._out_of_room
+        self._out_of_room = []
+        for ticket, sample in sorted(self.player.sampler.advance().items()) if self._asked else ():
+            episode, prompt, request = self._asked.pop(ticket)
+            answers.append((episode, self._turn(episode, prompt, request, sample)))
+        return answers
+
+    def _turn(self, episode: Episode, prompt: list[Message], request: Request, sample: Sample) -> Turn:
+        begun = episode.begun or Turn(prompt, "")
+        episode.begun = None
+        return self.player.chat.turn(
+            prompt,
+            context=request.context[: len(request.context) - len(begun.ids)],
+            ids=(*begun.ids, *sample.ids),
+            logprobs=(*begun.logprobs, *sample.logprobs),
+            entropy=begun.entropy + sample.entropy,
+            version=self.player.sampler.version if sample.version is None else sample.version,
+        )
+
+
+def _sampler_class(name: str) -> type[Sampler] | None:
+    """None stands for the tree's, which gives way to the plain one where the model is not on the tree."""
+    try:
+        kind = {"tree": TreeSampler, "plain": PlainSampler}.get(name) or resolve_name(name)
+        if not (isinstance(kind, type) and issubclass(kind, Sampler)):
+            raise TypeError("it is not a subclass of rlvr_lightning.engine.samplers.Sampler")
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        problem = f"Cannot use the sampler {name}: {brief(error)}."
+        raise UserError(f"{problem} Set --model.sampler to tree, plain, vllm, or a class's import path.") from error
+    return None if kind is TreeSampler else kind

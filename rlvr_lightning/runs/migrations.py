@@ -1,0 +1,56 @@
+"""Bringing what earlier releases stored up to date. Nothing else in the package knows of an older layout.
+
+A class that moves to another file needs a row here, since a run built in Python names it by that file.
+"""
+
+from typing import Any
+
+from rlvr_lightning.privacy.variables import Path, map_values, name_of
+
+KEY = "rlvr_lightning"
+ALGORITHMS = "cispo dapo distill dr_grpo gigpo grpo gspo maxrl ppo raft rloo sft tree_credit"
+MOVED = {  # from the module that held a class, to one that has it now
+    **{f"rlvr_lightning.modules.{name}": "rlvr_lightning.modules" for name in ALGORITHMS.split()},
+    "rlvr_lightning.environments.worked": "rlvr_lightning.environments",
+    "rlvr_lightning.environments.countdown": "rlvr_lightning.environments",
+    "rlvr_lightning.environments.tictactoe": "rlvr_lightning.environments",
+}
+# Runs without digests passed over these flags, which are now obeyed or refused.
+ONCE_IGNORED = (
+    *("max_epochs", "min_epochs", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs", "overfit_batches"),
+    *("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches", "log_every_n_steps"),
+    *("num_sanity_val_steps", "enable_checkpointing", "gradient_clip_algorithm"),
+)
+
+
+def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings, or a config file's."""
+    return map_values(config, _renamed)
+
+
+def _renamed(path: Path, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if path[-2:] == ("trainer", "strategy") and value == "fsdp2":
+        return "fsdp"
+    module, _, name = value.rpartition(".")
+    names_class = name_of(path) in ("class_path", "model", "environment") or "environments" in path
+    return f"{MOVED[module]}.{name}" if names_class and module in MOVED and name[:1].isupper() else value
+
+
+def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the keys that have been added since, in place."""
+    record = checkpoint[KEY]
+    record["config"] = migrate_config(record["config"])
+    if "digests" not in record and isinstance(trainer := record["config"].get("trainer"), dict):
+        record["config"]["trainer"] = {name: value for name, value in trainer.items() if name not in ONCE_IGNORED}
+    checkpoint[KEY] = {"date": None, "tower_left_out": False, "digests": {}, "shares_dev": False} | record
+    checkpoint.setdefault("skipped_in_a_row", 0)
+    for state in checkpoint.values():
+        if isinstance(state, dict) and "fingerprints" in state:  # the DataModule's
+            state.setdefault("reading", 1)
+            state.setdefault("split_by", 1)
+    if isinstance(scores := checkpoint["callbacks"].get("GreedyEval"), dict):
+        scores.setdefault("tallies", None)  # they are then counted from the best step's predictions
+        scores.setdefault("floors", {})
+    return checkpoint
