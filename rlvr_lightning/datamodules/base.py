@@ -330,7 +330,7 @@ class EnvironmentDataModule(LightningDataModule):
         """End the workers. The next ones import the user's files as they are by then."""
         for runner in self._runners:
             runner.close()
-        self._may_be_edited = any(runner.imports_files for runner in self._runners)
+        self._may_be_edited = bool(self._runners)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")

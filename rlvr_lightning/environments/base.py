@@ -6,11 +6,13 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from rlvr_lightning.environments.background import then
+from rlvr_lightning.environments.digests import ARGUMENTS, digest_of_call
 from rlvr_lightning.environments.messages import Message as Message
-from rlvr_lightning.errors import UserError, described
+from rlvr_lightning.errors import UserError, described, require
 
 if TYPE_CHECKING:
     from rlvr_lightning.environments.workers.runner import Runner
@@ -170,6 +172,13 @@ class Environment:
 
     objective: str = "accuracy"
     """The metric that picks `best.ckpt`. Where episodes do not report it, the reward does."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Notes what it is built with, which is a part of its reward's digest."""
+        require(cls.__init__ is not object.__init__ or not (args or kwargs), f"{cls.__name__} takes no arguments.")
+        environment = super().__new__(cls)
+        vars(environment)[ARGUMENTS] = digest_of_call(partial(cls.__init__, None), args, kwargs)
+        return environment
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -11,7 +11,7 @@ from rlvr_lightning.environments.base import Episode
 from rlvr_lightning.environments.failures import Died, Failure, Lost, Overtime, Unattributed
 
 TRIAL = 10  # episodes, tried one by one. If all of them hang or meet an outage, the others are spared.
-MAX_LOSSES = 20  # times that one call is made again after other calls have ended its process
+MAX_LOSSES = 1000  # times that a call is made again after its process was lost. Each reply that hangs may cost it one.
 
 Batch = list[int]  # places among the episodes
 Submit = Callable[[Batch], Callable[[], Sequence[Any]]]
@@ -47,7 +47,7 @@ class Judging:
         self._can_call_again = can_call_again
         self._results: dict[int, Any] = {}
         self._deaths: Counter[int] = Counter()
-        self.split_by: Failure | None = None  # why a set could not be judged as a whole
+        self.split_by: Failure | None = None  # why the batch could not be judged as a whole
         everything = list(range(len(episodes)))
         units = _singles(everything) if is_per_reply else [everything] if self._is_set else self._groups(everything)
         shares = (units[len(units) * part // parts : len(units) * (part + 1) // parts] for part in range(parts))
@@ -93,7 +93,8 @@ class Judging:
     def _attempt_until_settled(self, places: Batch) -> None:
         for _ in range(MAX_LOSSES):
             self._attempt(_singles(places))
-            places = list(filter(self._is_open, places))
+            if not (places := list(filter(self._is_open, places))):
+                return
 
     def _is_open(self, place: int) -> bool:
         """A worker that dies twice on one reply was broken by it."""
@@ -104,16 +105,17 @@ class Judging:
 
     def _reunite(self, suspects: Batch, first: Failure) -> None:
         sound = [place for place in suspects if not isinstance(self._results[place], Failure)]
-        if self._is_set and isinstance(first, Overtime) and len(sound) == len(suspects):
-            self.split_by = first  # no reply is at fault: the set is too much for one call
-            return
+        if isinstance(first, Overtime) and len(sound) == len(suspects):
+            self.split_by = first  # no reply is at fault: the batch is too much for one call
+            if self._is_set:
+                return
         alone = dict(self._results)
         batches = [batch for batch in ([sorted(sound)] if self._is_set else self._groups(sound)) if len(batch) > 1]
         for batch, failure in self._attempt(batches):
             is_passing = failure.is_outage or isinstance(failure, Overtime | Lost)
             refused = Unattributed(str(failure), failure.details)
             self._results |= {place: alone[place] if is_passing else refused for place in batch}
-            self.split_by = failure if self._is_set and is_passing else None
+            self.split_by = failure if self._is_set and is_passing else self.split_by
 
     def _groups(self, places: Iterable[int]) -> list[Batch]:
         groups: dict[str, Batch] = {}

@@ -3,7 +3,6 @@
 import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from rlvr_lightning.environments.background import resolved, then
@@ -60,16 +59,19 @@ class Host:
         entries = functions.rewards
         also_given = ["environments"] if self.factories else []
         self.rewards = [] if entries is None else load_rewards([*entries, *own] if own else entries, code, also_given)
+        given = [each if isinstance(each, dict) else {"function": each} for each in entries or ()]
+        self._reward_parts = {
+            reward.needs.name: [code.outline(entry["function"]), entry.get("args")]
+            for reward, entry in zip(self.rewards, given, strict=False)
+        }
+        self._other_parts = [*map(code.outline, [*functions.tools, *functions.factories.values()]), *self.kinds]
         self._tool_schemas: dict[object, Schema] = {}
 
-    @cached_property
-    def digest(self) -> str:
-        rewards = [[each.needs.name, each.needs.weight, each.function, each.args] for each in self.rewards]
-        return digest_of(rewards, list(self.tools.values()), list(self.factories.values()), self.kinds)
-
-    def get_digest(self, name: str | None = None) -> str:
-        """Of all the code, or of one reward."""
-        return digest_of([[r.function, r.args] for r in self.rewards if r.needs.name == name]) if name else self.digest
+    def digest(self, name: str | None = None) -> str:
+        """Of all the code with its arguments, or of one reward."""
+        if name:
+            return digest_of(self._reward_parts.get(name, self._other_parts))
+        return digest_of(self._reward_parts, [each.needs.weight for each in self.rewards], self._other_parts)
 
     def needs(self) -> list[Needs]:
         return [reward.needs for reward in self.rewards]

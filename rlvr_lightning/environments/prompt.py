@@ -125,7 +125,7 @@ class Prompts(Environment):
         name = self.rewards[place].name
         self._warn_once(
             f"split {name}",
-            f"The reward {name} {judging.split_by} on a whole set, so it got one reply at a time, and its "
+            f"The reward {name} {judging.split_by} on a whole batch, which was split, and its "
             f"log_metric is left out. {self._advice(judging.split_by)}",
         )
         return [each._replace(of_batch={}) if isinstance(each, Result) else each for each in results]
@@ -134,10 +134,10 @@ class Prompts(Environment):
         return [self.runner]
 
     def _reward_parts(self) -> list[Any]:
-        return [self.runner.ask("get_digest"), self.true_score, self.system_prompt, self.conversational, self.max_turns]
+        return [self.runner.ask("digest"), self.true_score, self.system_prompt, self.conversational, self.max_turns]
 
     def _verdict_parts(self) -> list[Any]:
-        return [self.runner.ask("get_digest", self.true_score)]
+        return [self.runner.ask("digest", self.true_score)]
 
     def sample_of(self, episode: Episode) -> Sample:
         """What a reward function is told of an episode."""

@@ -121,7 +121,7 @@ class ToolEnvironment(Environment):
         return [self.toolbox.runner] if self.toolbox.schemas else []
 
     def _reward_parts(self) -> list[Any]:
-        return [self, self.toolbox.runner.ask("get_digest")]
+        return [self, self.toolbox.runner.ask("digest")]
 
     def open(self, task: Task) -> World:
         return ToolWorld(self, task, self.toolbox)

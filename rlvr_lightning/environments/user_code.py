@@ -41,6 +41,16 @@ class UserCode:
             raise UserError(f"Cannot load the {kind} {given}: {cause_of(error)}. {advice}") from error
         return found
 
+    def outline(self, given: Any) -> Any:
+        """For a digest: a name that has been loaded stands for its module's code, and an object for itself."""
+        if not isinstance(given, str):
+            return given
+        file, _, attribute = given.rpartition(":")
+        if file.endswith(".py"):
+            return [attribute, self._files[Path(file).expanduser().resolve()]]
+        parts = given.replace(":", ".").split(".")
+        return [given, *(sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts)))]
+
     def find(self, name: str) -> Any:
         """`file.py:function`, or an import path."""
         file, _, attribute = name.rpartition(":")

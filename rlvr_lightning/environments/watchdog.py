@@ -161,7 +161,7 @@ def _end(run: psutil.Process, reason: str) -> None:
     with suppress(OSError):  # the terminal may be gone
         print(
             f"\nerror: The environment's code is stuck where Python cannot interrupt it, and {reason}. The run ends; "
-            "its checkpoints are intact. Move that work to a tool or a reward function, which can be killed.",
+            "its checkpoints are intact. Move that work to a tool or a reward that is named as file.py:function.",
             file=sys.stderr,
             flush=True,
         )

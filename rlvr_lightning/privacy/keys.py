@@ -14,8 +14,10 @@ _SURE_NAME = re.compile(
     r"(?i).*(api.?key|secret|passw(or)?d|passphrase|authorization|credentials?|(access|private|secret).?key"
     r"|(access|api|auth|bearer|hf|hub|session).?token)"
 )
-_LIKELY_NAME = re.compile(r"(?i)key|token|secret|pass|pwd|auth|cred|bearer|cookie|sig|jwt")  # or `sort_key`
-_KEY_LIKE = re.compile(r"(?i)(?:(?:bearer|basic|token) )?(?=.*\d|.{20})[\w+/=.:~%-]{8,}")
+_LIKELY_NAME = re.compile(
+    r"(?i:keys?|token|secret|pass(word|wd|phrase)?|pwd|auth(orization)?|cred(ential)?s?|bearer|cookies?|sig(nature)?|jwt)(?![a-z])"
+)
+_KEY_LIKE = re.compile(r"(?i)(?:(?:bearer|basic|token) )?(?=.*\d|.{20})[\w+/=.:~%-]{10,}")
 _KNOWN_SHAPE = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{0,200}[A-Za-z0-9]{20}[\w-]*|\bAIza[\w-]{30,}|\bAKIA[A-Z0-9]{16}"
     r"|\b(?:gh[pousr]|github_pat|gsk)_\w{30,}|\bxox[abp]-[\w-]{20,}|(?<=://)[^\s/]{1,300}(?=@)"

@@ -123,7 +123,7 @@ def _verdicts(part: Environment, episodes: list[Episode], limits: Limits) -> lis
         results += judging.results()
         if judging.split_by:
             log.warning(
-                printable(f"{type(part).__name__}.score_all {judging.split_by} on a whole set, which was split.")
+                printable(f"{type(part).__name__}.score_all {judging.split_by} on a whole batch, which was split.")
             )
     name = f"{type(part).__name__}.{method}"
     return [

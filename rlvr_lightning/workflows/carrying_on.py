@@ -5,7 +5,7 @@ from typing import Any
 
 from rlvr_lightning.changes import changeable
 from rlvr_lightning.errors import require
-from rlvr_lightning.privacy.variables import VARIABLE
+from rlvr_lightning.privacy.variables import VARIABLE, without_keys
 from rlvr_lightning.runs.migrations import KEY
 from rlvr_lightning.workflows.settings import Settings
 from rlvr_lightning.workflows.stages import leaves
@@ -20,7 +20,7 @@ def require_same_run(settings: Settings) -> None:
         return
     stored = settings.checkpoint[KEY]["config"]
     free = {"model": changeable(type(settings.module)), "data": changeable(type(settings.data))}
-    before = _defining(stored, free)
+    before = _defining(without_keys(stored), free)
     now = _defining(settings.resolved, free)
     # A setting that the stored run does not know of is new since then, or is another class's.
     names = [name for name in sorted(before.keys() | now.keys()) if name in before or _is_optional(name)]

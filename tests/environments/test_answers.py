@@ -38,6 +38,7 @@ def earned(reward, reply, answer="31", cut_off=False, **row):
         ("<think>It is 31</think>", 0),
         ("<think> 31", 0),
         (call_text("note", text="\\boxed{31}"), 0),
+        (call_text("note", text="</think><answer>31</answer>"), 0),
         ("31" + call_text("check", value=31), 0),
         ("\\boxed{31}" + call_text("check", value=30), 1),
         ("<answer>30</answer> The final answer is $31$. I hope", 0),
@@ -60,6 +61,8 @@ def test_reasoning_and_calls_are_no_answer(reward, reply, value):
         ("<answer>31", 0),
         ("\\boxed{31", 0),
         ("#### 31", 0),
+        ("Maybe the answer is 31. No, since", 0),
+        ("If the answer is not 31.\nLet me", 0),
         ("<think>Hm.</think>31", 0),
     ],
 )
@@ -69,7 +72,7 @@ def test_the_broken_end_of_a_reply_is_no_answer_but_a_label_is(reward, reply, va
 
 def test_a_stated_answer_and_a_label_of_words_outlast_a_cut():
     assert earned("number", "The answer is 31. To see why, take 4", cut_off=True) == 1
-    assert earned("exact_match", "New York", "New York", cut_off=True) == 1
+    assert all(earned("exact_match", label, label, cut_off=True) for label in ("New York", "+", "👍", "Route 66"))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,9 @@ def test_a_stated_answer_and_a_label_of_words_outlast_a_cut():
         ("lemon", "So \\boxed{\\text{Lemon}}.", 1),
         ("north, east", "<answer>north, east</answer>", 1),
         ("xy", "\\boxed{yx}", 1),
-        ("abc", "\\boxed{cba}", 1),
+        ("ABC", "\\boxed{CBA}", 0),
+        ("gym", "\\boxed{myg}", 0),
+        ("5 cats", "\\boxed{5 acts}", 0),
     ],
 )
 def test_math_verify_takes_no_word_for_a_product(answer, reply, value):

@@ -223,6 +223,27 @@ def test_a_reward_that_never_returns_is_tried_twice_at_most(what):
     assert Path("calls.txt").read_text().count(what) == 2
 
 
+def test_an_async_reward_that_blocks_is_tried_twice_at_most():
+    write("mine.py", TOOLS + "\n    async def ran(completions, **_): return [len(run(text)) for text in completions]")
+    assert rewards(PromptDataModule(["mine.py:ran"], time_limit=1), "fine", "power", "fine") == [4, BROKE, 4]
+    assert Path("calls.txt").read_text().count("power") == 2
+
+
+def test_objects_outlast_any_number_of_replies_that_kill_their_worker():
+    class Fragile:
+        def reset(self, **_):
+            pass
+
+        def get_reward(self):
+            return 1
+
+    def dies(completions, **_):
+        return [os._exit(1) if completions[0][0]["content"] == "x" else 0]
+
+    data = PromptDataModule([dies], "Fragile", environment_factory=Fragile)
+    assert [each.outcome for each in played(data, *[["x"]] * 12, ["a"])] == [BROKE] * 12 + [SCORED]
+
+
 def test_a_worker_that_dies_once_costs_nothing():
     def once(completions, **_):
         if not os.path.exists("died"):  # noqa: PTH110
@@ -302,13 +323,18 @@ def test_what_cannot_be_copied_stays_in_the_trainer(caplog):
 
 
 def test_a_module_that_was_set_up_after_its_import_keeps_its_settings(monkeypatch, tmp_path):
-    write("worth_of_mine.py", "import os\nPOINTS = 1\ndef pay(completions): return [POINTS * os.getpid()]")
+    write("settings_of_mine.py", "class Settings: pass\nown = Settings()\nown.points = 1")
+    write(
+        "worth_of_mine.py",
+        "import os, settings_of_mine as s\ndef pay(completions): return [s.own.points * os.getpid()]",
+    )
     monkeypatch.syspath_prepend(tmp_path)
     import worth_of_mine
 
     assert rewards(PromptDataModule([worth_of_mine.pay]), "a") != [os.getpid()]
-    worth_of_mine.POINTS = 2
-    assert rewards(PromptDataModule([worth_of_mine.pay]), "a") == [2 * os.getpid()]
+    worth_of_mine.s.own.points = 2
+    for given in worth_of_mine.pay, "worth_of_mine.pay", "worth_of_mine.py:pay":
+        assert rewards(PromptDataModule([given]), "a") == [2 * os.getpid()]
 
 
 def test_code_that_is_edited_during_a_run_is_not_picked_up_in_silence():

@@ -63,9 +63,6 @@ class TextArena(Environment):
             [{"role": "system", "content": self.system_prompt}, messages[-1]] if self.system_prompt else messages[-1:]
         )
 
-    def _reward_parts(self) -> list[Any]:
-        return [self, self.args]
-
     def open(self, task: Task) -> World:
         return Game(self, task["seed"])
 

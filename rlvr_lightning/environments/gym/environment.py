@@ -98,9 +98,6 @@ class ReasoningGym(Environment):
     def _runners(self) -> list[Runner]:
         return [self.runner]
 
-    def _reward_parts(self) -> list[Any]:
-        return [self, self.args]
-
     def solve(self, task: Task, replies: list[str], rng: random.Random) -> str:
         require(
             task["answer"] is not None, f"reasoning-gym gives no answers for {task['name']}. Choose another player."

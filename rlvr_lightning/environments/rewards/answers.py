@@ -2,7 +2,7 @@
 
 import re
 
-from rlvr_lightning.environments.call_format import CALL
+from rlvr_lightning.environments.call_format import CALL, CLOSE, OPEN
 from rlvr_lightning.environments.tags import last_block
 
 _NAMES = "think|thinking|thought|reasoning|seed:think"
@@ -12,8 +12,12 @@ _REASONING = re.compile(f"(?i)({_OPENS})|{_CLOSES}")
 _AFTER_HASHES = re.compile(r"(?:^|\s)####[ \t]*([^\s#][^\n]{0,2000})\Z")  # as GSM8K gives its answers
 _BOX_OR_BRACE = re.compile(r"\\boxed\{|[{}]")
 # What shows that an answer was complete before the reply was cut off.
-_FINISHED = re.compile(r"(?im)(?:^|\s)####[ \t]*([^\s#][^\n]{0,200})\n|(\banswer(?: is|:)[^\n]{1,200}?)(?:[.!]\s|\n)")
-_LABEL = re.compile(r"[-+($]?\w{1,40}(?:[.,/'-]\w{1,40}){0,4}[.)%!]?|[^\W\d]{1,40}(?: [^\W\d]{1,40}){1,2}")
+_FINISHED = re.compile(
+    r"(?im)(?:^|\s)####[ \t]*([^\s#][^\n]{0,200})\n|(?:^|(?<=[.!] ))(?:(?:so|thus|therefore|hence),? )?"
+    r"((?:the |my )?(?:final |correct )?answer(?: is|:)(?! not)[^\n]{1,200}?)(?=[.!]\s|\n)"
+)
+_CLOSED_CALL = re.compile(f"{OPEN}(?:(?!{OPEN}).)*?{CLOSE}", re.DOTALL)
+_LABEL = re.compile(r"\S{1,3}|[-+($]?\w{1,40}(?:[.,/'-]\w{1,40}){0,4}[.)%!]?|[^\W\d]{1,40}(?: [^\W\d]{1,40}){1,2}")
 
 
 def has_reasoning(text: str) -> bool:
@@ -22,6 +26,7 @@ def has_reasoning(text: str) -> bool:
 
 def without_reasoning(text: str) -> str:
     """Reasoning that is never closed runs to the end. That which is never opened was opened by the prompt."""
+    text = _CLOSED_CALL.sub(OPEN + CLOSE, text)  # its arguments may hold any marker
     kept: list[str] = []
     start: int | None = 0  # of the text that is being kept
     for marker in _REASONING.finditer(text):
@@ -61,7 +66,7 @@ def final_answer(reply: str, tag: str = "answer", is_unfinished: bool = False) -
         return marked_answer(block, tag) or block
     if (boxed := _last_box(text)) is not None:
         return boxed
-    if stated := _FINISHED.findall(without_reasoning(CALL.sub("", reply))):
+    if stated := _FINISHED.findall(CALL.sub("", without_reasoning(reply))):
         return "".join(stated[-1]).strip()
     return text if text == reply.strip() and _LABEL.fullmatch(text) else ""
 

@@ -18,7 +18,7 @@ MAX_BARE_CHARS = 200  # of a reply that is read as one formula
 
 _IN_WORDS = re.compile(r"[^\\^{}]*")
 _WORDS = re.compile(r"[^\W\d_]+([ ,'-]+[^\W\d_]+)*")
-_VARIABLES = re.compile(r"[^aeiou]*|[abcxyz]*|[^eiou]{2}|i|e|pi|inf|infinity|oo", re.IGNORECASE)
+_VARIABLES = re.compile(r".|[xyz]+|pi|inf|infinity|oo", re.IGNORECASE)
 _DRESSING = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\b|\\[ ,;]|[{}$*]")
 
 
@@ -91,7 +91,7 @@ class ExactMatch(AnswerReward):
     def __call__(self, reply: str, row: dict[str, Any], is_unfinished: bool = False) -> bool:
         fold = str.casefold if self.ignore_case else str
         right = {fold(form) for answer in self.expected(row) for form in (answer, final_answer(answer, self.tag))}
-        return fold(final_answer(reply, self.tag, is_unfinished)) in right - {""}
+        return not (right - {""}).isdisjoint(map(fold, (final_answer(reply, self.tag, is_unfinished), reply.strip())))
 
 
 class Number(AnswerReward):
@@ -144,13 +144,19 @@ class MathVerify(AnswerReward):
         expected = self.expected(row)
         if any(_as_words(answer) == words for each in expected if (words := _word_answer(each, self.tag))):
             return True
-        formulas = tuple(each for each in expected if not _word_answer(each, self.tag))
+        formulas = tuple(each for each in expected if not (_word_answer(each, self.tag) or _has_anagram(each, answer)))
         if not (answer and formulas):
             return False
         is_marked = marked_answer(said(reply), self.tag) is not None
         is_formula = (is_marked or len(answer) <= MAX_BARE_CHARS) and not _is_prose(answer)
         readings = [_as_math(answer[-MAX_MATH_CHARS:])] if is_marked or is_formula else []
         return _equivalent(formulas, (*readings, *([] if is_formula and is_marked else [answer[-MAX_REPLY_CHARS:]])))
+
+
+def _has_anagram(expected: str, answer: str) -> bool:
+    """Such as `5 acts` for `5 cats`, which are the same product."""
+    right, given = (set(re.findall(r"(?<![\\a-z])[a-z]{3,}", text[-MAX_MATH_CHARS:])) for text in (expected, answer))
+    return any(sorted(a) == sorted(b) and not _VARIABLES.fullmatch(a) for a in right - given for b in given - right)
 
 
 def _as_words(text: str) -> str:

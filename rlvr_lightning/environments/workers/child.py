@@ -58,9 +58,9 @@ class Server:
     def _method(self, name: str, arguments: bytes) -> Any:
         if name != LOAD:
             return getattr(self.host, name)(*pickle.loads(arguments))
-        self.host = unpack(arguments)()
+        self.host = unpack(arguments)
         self.files = _open_files()
-        return getattr(self.host, "digest", None)
+        return self.host.digest() if hasattr(self.host, "digest") else None
 
     def _call(self, number: int, call: Callable[[], Any]) -> None:
         try:

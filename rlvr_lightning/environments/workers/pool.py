@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from rlvr_lightning.environments.failures import Died, Failure, Lost, Overtime
+from rlvr_lightning.environments.failures import Failure, Lost
 from rlvr_lightning.environments.workers.child import LOAD
 from rlvr_lightning.environments.workers.process import Process
 from rlvr_lightning.errors import RunStopped, UserError
@@ -27,7 +27,7 @@ class _Slot:
         self.turn = asyncio.Lock()  # held for a plain call, and for the start of an async one
         self.queued = 0
         self.process: Process | None = None
-        self.careful_calls = 0  # async calls to make one at a time, until the one that ends the process is found
+        self.careful_calls = 0  # async calls to make one at a time, so that one which ends the process is known
 
 
 class Pool:
@@ -57,7 +57,7 @@ class Pool:
         if self.is_closed:
             raise Lost("was called after the end of the run")
         if not (slot.process and slot.process.is_alive):
-            if slot.process and slot.process.has_unknown_culprit:
+            if slot.process and slot.process.ended_in_async_code:
                 slot.careful_calls = CAREFUL_CALLS
             try:
                 await self._load(slot)
@@ -74,18 +74,14 @@ class Pool:
             process = home.process if home and home.process else await self._living(slot)
             if home:
                 home.process = process
-            try:
-                number, result = await process.begin(method, arguments, seconds)
-                if number is None:
-                    return result
-                if slot.careful_calls:
-                    slot.careful_calls -= 1
-                else:
-                    await held.aclose()
-                return await process.finish(number, seconds)
-            except (Died, Overtime):
-                slot.careful_calls *= process.is_alive
-                raise
+            number, result = await process.begin(method, arguments, seconds)
+            if number is None:
+                return result
+            if slot.careful_calls:
+                slot.careful_calls -= 1
+            else:
+                await held.aclose()
+            return await process.finish(number, seconds)
 
     async def _take_turn(self, held: AsyncExitStack, home: Home | None) -> _Slot:
         if home is None:

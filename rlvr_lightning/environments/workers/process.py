@@ -38,7 +38,7 @@ class Process:
             )
         watchdog.guard_worker(self._process.pid)
         self.is_alive = True
-        self.has_unknown_culprit = False  # it ended with several calls under way
+        self.ended_in_async_code = False  # or at least with an async call under way
         self._numbers = count()
         self._answers: dict[int, asyncio.Queue[tuple[int, Any]]] = {}  # of the calls under way
         self._plain_seconds = 0.0  # in all. Async calls stand still meanwhile.
@@ -120,7 +120,8 @@ class Process:
     def _end(self, failure: Failure) -> None:
         """Kill the process. The failure is a call's own only if no other was under way."""
         waiting = [answers for answers in self._answers.values() if answers.empty()]
-        self.has_unknown_culprit |= self.is_alive and len(waiting) > 1
+        is_plain = self._plain_call is not None and not self._plain_call.is_set()
+        self.ended_in_async_code |= self.is_alive and len(waiting) > is_plain
         for answers in waiting:
             is_own = self.is_alive and len(waiting) == 1
             answers.put_nowait((RAISED, failure if is_own else Lost("lost its process")))

@@ -83,7 +83,10 @@ class Runner:
                     self._pool = self._new_pool()
                 except Unshippable as reason:
                     require(self.workers == 1, f"--data.workers cannot be used with this code: {reason}.")
-                    log.info(f"The rewards and tools run in the training process, not in a worker: {reason}.")
+                    log.warning(
+                        f"The rewards and tools run in the training process: {reason}. One that is stuck in C code "
+                        "ends the run. For a worker, set them up in a file, and name them as file.py:function."
+                    )
                     self.in_trainer = True
             if self.in_trainer and self._host is None:
                 self._host = self._build()

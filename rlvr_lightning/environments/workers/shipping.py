@@ -7,9 +7,11 @@ defines, go by value.
 import io
 import pickle
 import sys
+from argparse import Namespace
 from collections.abc import Callable
-from importlib import import_module
-from types import FunctionType, ModuleType
+from itertools import islice
+from pathlib import PurePath
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -18,6 +20,7 @@ from rlvr_lightning.environments.user_code import folders_of_files, package_of
 from rlvr_lightning.errors import brief, is_users_file
 from rlvr_lightning.seeds import derive
 
+MAX_ITEMS = 1000  # of a list that are compared
 LIVE = ("torch.nn", "torch.optim", "lightning", "pytorch_lightning")  # a copy would not follow the training
 
 
@@ -29,21 +32,17 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.of_main: dict[str, Any] = {}
-        self.modules: dict[str, ModuleType] = {}  # the user's, which the worker will import
 
     def reducer_override(self, value: Any) -> Any:
         if any(kind.__module__.startswith(LIVE) for kind in type(value).__mro__) or _is_on_device(value):
             raise Unshippable(f"it uses a {type(value).__name__} of this process")
         is_definition = isinstance(value, FunctionType | type)
         module = sys.modules.get(value.__module__) if is_definition else value
-        reduced = super().reducer_override(value)
         if module is sys.modules["__main__"]:
             self.of_main |= {value.__qualname__: value} if is_definition else {}
-        elif isinstance(module, ModuleType) and is_users_file(getattr(module, "__file__", None)):
-            if getattr(module.__spec__, "_initializing", False):  # importing it would start another run
-                raise Unshippable(f"{module.__name__} is still being imported")
-            self.modules |= {module.__name__: module} if reduced is NotImplemented or not is_definition else {}
-        return reduced
+        elif isinstance(module, ModuleType) and getattr(module.__spec__, "_initializing", False):
+            raise Unshippable(f"{module.__name__} is still being imported")  # again, it would start another run
+        return super().reducer_override(value)
 
 
 def _is_on_device(value: object) -> bool:
@@ -56,7 +55,7 @@ def pack(build: Callable[[], Any]) -> bytes:
     try:
         pickle.dump(folders_of_files(), file)
         pickler.dump(build)
-        pickler.dump((dict(pickler.of_main), {name: _state_of(module) for name, module in pickler.modules.items()}))
+        pickler.dump((dict(pickler.of_main), _states()))
     except Unshippable:
         raise
     except Exception as error:  # an open file, a connection, a lock
@@ -64,33 +63,52 @@ def pack(build: Callable[[], Any]) -> bytes:
     return file.getvalue()
 
 
-def unpack(data: bytes) -> Callable[[], Any]:
+def unpack(data: bytes) -> Any:
+    """Build what was packed, unless a module that it imports has been set up otherwise in the training process."""
     file = io.BytesIO(data)
     for folder in pickle.load(file):
         package_of(folder)
     unpickler = pickle.Unpickler(file)
     try:
         build = unpickler.load()
-        of_main, states = unpickler.load()
-        fresh = {name: _state_of(import_module(name)) for name in states}
+        of_main, theirs = unpickler.load()
     except (Exception, SystemExit) as error:
         raise Unshippable(f"another process cannot load it ({brief(error)})") from error
     vars(sys.modules["__main__"]).update(of_main)  # multiprocessing finds functions there by name
-    for name, state in states.items():
-        if changed := [key for key in state if state[key] != fresh[name].get(key)]:
-            raise Unshippable(f"{name}.{changed[0]} is not what a fresh import gives")
-    return build
+    built = build()
+    for module, fresh in _states().items():
+        if changed := [name for name, value in theirs.get(module, {}).items() if value != fresh.get(name)]:
+            raise Unshippable(f"{module[0]}.{changed[0]} is not what a fresh import gives")
+    return built
 
 
-def _state_of(module: ModuleType) -> dict[str, int]:
-    """Enough of its globals to tell whether a program has set one since the import."""
-    names = [name for name in vars(module) if not name.startswith(("__", "@"))]
-    return {name: derive(_outline(value)) for name in names if not isinstance(value := vars(module)[name], ModuleType)}
+def _states() -> dict[tuple[str, str], dict[str, int]]:
+    """By the name and the file of each of the user's modules: enough to tell whether a program has set a global."""
+    states = {}
+    for name, module in list(sys.modules.items()):
+        own = dict(getattr(module, "__dict__", {}))
+        if (
+            name not in ("__main__", "__mp_main__")
+            and isinstance(file := own.get("__file__"), str)
+            and is_users_file(file)
+        ):
+            kept = [key for key in own if not key.startswith(("__", "@")) and not isinstance(own[key], ModuleType)]
+            states[name, file] = {key: derive(_outline(own[key])) for key in kept}
+    return states
 
 
 def _outline(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, str | bytes | int | float | None):
+    kind = value if isinstance(value, type) else type(value)
+    if isinstance(value, str | bytes | int | float | PurePath | None):
         return value
-    if isinstance(value, dict | list | tuple) and depth < 3:
-        return [_outline(item, depth + 1) for item in (value.items() if isinstance(value, dict) else value)]
-    return len(value) if isinstance(value, set | frozenset) else type(value).__name__
+    if isinstance(value, FunctionType) or depth > 3:
+        return getattr(value, "__qualname__", kind.__name__)
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else value
+        return len(value), [_outline(item, depth + 1) for item in islice(items, MAX_ITEMS)]
+    is_settings = kind in (SimpleNamespace, Namespace) or is_users_file(
+        getattr(sys.modules.get(kind.__module__), "__file__", None)
+    )
+    if is_settings and hasattr(value, "__dict__"):
+        return _outline({name: item for name, item in vars(value).items() if name[:2] != "__"}, depth)
+    return len(value) if isinstance(value, set | frozenset) else kind.__name__
