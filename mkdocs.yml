@@ -33,11 +33,12 @@ nav:
       - Come from TRL: from-trl.md
       - Stop and resume: resuming.md
       - Use several devices: scaling.md
-      - Sample on vLLM: vllm.md
+      - Use vLLM, or train asynchronously: vllm.md
       - Report on a run: report.md
       - Play with a model: play.md
       - Share a model: sharing.md
   - Reference:
+      - Glossary: glossary.md
       - Algorithms: algorithms.md
       - Data files: data.md
       - Logs and metrics: logging.md
