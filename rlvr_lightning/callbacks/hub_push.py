@@ -147,7 +147,7 @@ class HubPush(Callback):
         job, steps, source = snapshot
         stage = Path(job["stage"])
         try:
-            _export_apart(job) if background else _export(**job)
+            _export_in_subprocess(job) if background else _export(**job)
             if self.checkpoint:
                 torch.save(for_sharing(read_checkpoint(stage / LAST)), stage / "model" / LAST)
             self._upload(stage / "model", f"Weights of step {steps[0]}")
@@ -181,7 +181,7 @@ def _export(stage: str, **options: Any) -> None:
     export(read_checkpoint(Path(stage, "weights.ckpt")), Path(stage, "model"), **options)
 
 
-def _export_apart(job: dict[str, Any]) -> None:
+def _export_in_subprocess(job: dict[str, Any]) -> None:
     """In a process of its own: building a model patches torch and draws random numbers for every thread."""
     settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(

@@ -17,7 +17,7 @@ from rlvr_lightning.runs.folder import step_of
 
 @pytest.fixture
 def fit(cli, model_folder, monkeypatch):
-    monkeypatch.setattr(pool, "WATCH_SECONDS", 0.05)
+    monkeypatch.setattr(pool, "HEALTH_CHECK_SECONDS", 0.05)
 
     def run(*addresses, more=(), **options):
         flags = ["--model.sampler", "vllm", "--model.vllm_servers", ",".join(addresses)] if addresses else []

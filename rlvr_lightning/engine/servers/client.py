@@ -15,9 +15,9 @@ from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.errors import brief
 
 QUICK_SECONDS = 30  # for a question that takes no work
-UNTOUCHED = "default"  # vLLM's label for the weights that it started with
+INITIAL_LABEL = "default"  # vLLM's label for the weights that it started with
 # The server fills in whatever is left unset from the model's generation config.
-PLAIN_SAMPLING = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+NO_PENALTIES = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class ServerFault(Exception):
@@ -72,7 +72,7 @@ class Server:
         """Of its base model's weights. The engine itself answers, so a hung one shows."""
         return self.call("/weight_info")["weight_version"]
 
-    def holds(self, label: str, is_adapter: bool) -> bool:
+    def has_weights(self, label: str, is_adapter: bool) -> bool:
         base_label = self.label()
         models = self.models()
         if self.name not in models:
@@ -120,7 +120,7 @@ class Server:
             "temperature": request.temperature,
             "top_k": request.truncation.top_k,
             "top_p": request.truncation.top_p,
-            **PLAIN_SAMPLING,
+            **NO_PENALTIES,
             "watermarking": False,
             "stop_token_ids": sorted(request.stop_ids),
             "ignore_eos": True,
@@ -134,10 +134,10 @@ class Server:
             ids = choice["token_ids"]
             logprobs = choice["logprobs"]["token_logprobs"] if request.temperature else []
             labels = [adapter] if adapter else [span["version"] for span in choice["weight_versions"]]
-            is_whole = len(ids) == request.limit or ids[-1] in request.stop_ids
+            is_complete = len(ids) == request.limit or ids[-1] in request.stop_ids
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise ServerFault("its reply lacks ids or their weights' version, which need vLLM 0.35 or later") from error
-        if not is_whole:
+        if not is_complete:
             raise ServerFault(f"it ended a reply early, after {len(ids)} tokens ({choice.get('finish_reason')})")
         # The server gives no entropy. A sampled token's surprise is an unbiased estimate of it.
         return Sample(ids, logprobs, entropy=-sum(logprobs)), labels

@@ -22,7 +22,7 @@ ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can be set up f
 SHARED_GPU = 0.25  # of its memory, for a server beside the update
 START_SECONDS = 1800
 STOP_SECONDS = 5
-OF_THE_TRAINER = re.compile(r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+DISTRIBUTED_ENV = re.compile(r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 
 
 def serve_command(options: ServerOptions, model: str, adapter_rank: int, adapters: int, trust: bool) -> list[str]:
@@ -53,7 +53,7 @@ class OwnServer:
             port = probe.getsockname()[1]
         self.address = f"http://127.0.0.1:{port}"
         self.log_file = log_file
-        variables = {name: value for name, value in os.environ.items() if not OF_THE_TRAINER.fullmatch(name)}
+        variables = {name: value for name, value in os.environ.items() if not DISTRIBUTED_ENV.fullmatch(name)}
         variables |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         if devices:
@@ -82,9 +82,9 @@ class OwnServer:
                 Server(self.address, timeout=5).call("/health")
                 return
             time.sleep(0.2)
-        raise UserError(f"vLLM did not start. Check the flags of {FLAG}. Its last words:\n{self.last_words()}")
+        raise UserError(f"vLLM did not start. Check the flags of {FLAG}. Its log ends with:\n{self.log_tail()}")
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """An engine's failure comes before the server's report of it, so several lines are kept."""
         lines = self.log_file.read_text(errors="replace").splitlines()
         errors = [match[0] for line in lines if (match := re.search(r"\b(\w+Error|error): .*", line))]

@@ -64,8 +64,8 @@ def _address(text: str) -> str:
     address = text if "://" in text else f"http://{text}"
     try:
         parts = urlsplit(address)
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
     except ValueError:
-        is_sound = False
-    require(is_sound, "--model.vllm_servers takes addresses such as http://127.0.0.1:8000. A key goes in VLLM_API_KEY.")
+        is_valid = False
+    require(is_valid, "--model.vllm_servers takes addresses such as http://127.0.0.1:8000. A key goes in VLLM_API_KEY.")
     return address

@@ -14,13 +14,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_rank
 from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.engine.servers import checks, weights
-from rlvr_lightning.engine.servers.client import UNTOUCHED, Server, ServerFault
+from rlvr_lightning.engine.servers.client import INITIAL_LABEL, Server, ServerFault
 from rlvr_lightning.engine.servers.launching import OwnServer
 from rlvr_lightning.engine.servers.options import ServerOptions
-from rlvr_lightning.engine.servers.publisher import Publisher, leave_out
+from rlvr_lightning.engine.servers.publisher import Publisher, mark_unhealthy
 from rlvr_lightning.errors import RunStopped, UserError, log
 
-WATCH_SECONDS = 1.0
+HEALTH_CHECK_SECONDS = 1.0
 TRIES = 3  # of one request, for each server
 
 
@@ -82,21 +82,21 @@ class ServerPool:
                 self._publisher.publish(model, label)
                 # A server may pass over tensors whose names it does not know, which shows only once they have moved.
                 if len(self.versions).bit_count() == 1:
-                    self._compare_sound_servers(model, label)
+                    self._compare_healthy_servers(model, label)
         self.label = label
         for server in self.servers if is_first else ():
-            threading.Thread(target=self._watch, args=(server,), daemon=True).start()
+            threading.Thread(target=self._health_check, args=(server,), daemon=True).start()
 
     def _publish_first(self, publisher: Publisher, model: PreTrainedModel, label: str) -> None:
         for server in self.servers:
             try:
                 checks.compare_tokenizers(server, self._tokenizer)
-                if not self._is_trained and not self.with_adapter and server.label() == UNTOUCHED:
+                if not self._is_trained and not self.with_adapter and server.label() == INITIAL_LABEL:
                     self._probe.compare(server, model, None)  # weights of another shape would bring it down
             except ServerFault as fault:
                 raise UserError(f"Cannot use {server.address}: {fault}.") from fault
         publisher.publish(model, label)
-        self._compare_sound_servers(model, label)
+        self._compare_healthy_servers(model, label)
         for server in self.servers:
             if server.fault:
                 needs = "--enable-lora, a --max-lora-rank that is high enough, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
@@ -106,22 +106,22 @@ class ServerPool:
                     "under that path: see the folder of --model.vllm_options. Restart it before you try again."
                 )
 
-    def _compare_sound_servers(self, model: PreTrainedModel, label: str) -> None:
+    def _compare_healthy_servers(self, model: PreTrainedModel, label: str) -> None:
         for server in self.servers:
             try:
-                if server.fault is None and server.holds(label, self.with_adapter):
+                if server.fault is None and server.has_weights(label, self.with_adapter):
                     self._probe.compare(server, model, label if self.with_adapter else None)
             except ServerFault as fault:
-                leave_out(server, fault)
+                mark_unhealthy(server, fault)
 
-    def _watch(self, server: Server) -> None:
+    def _health_check(self, server: Server) -> None:
         """Take a server back once it has the latest weights."""
-        while not self._closed.wait(WATCH_SECONDS):
+        while not self._closed.wait(HEALTH_CHECK_SECONDS):
             if self._publisher:
-                self._publisher.tend(server)
+                self._publisher.sync(server)
             elif server.fault:
                 with suppress(ServerFault):
-                    if server.holds(self.label, self.with_adapter):
+                    if server.has_weights(self.label, self.with_adapter):
                         server.fault = None
 
     def complete(self, request: Request) -> Sample:
@@ -144,7 +144,7 @@ class ServerPool:
                         f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len."
                     ) from fault
                 if not self._closed.is_set():
-                    leave_out(server, fault)
+                    mark_unhealthy(server, fault)
         raise RunStopped(f"A request failed {TRIES * len(self.servers)} times, the last on {cause}.")
 
     def _server_for(self, group: int) -> Server:
@@ -154,11 +154,11 @@ class ServerPool:
             usual = self.servers[group % len(self.servers)]
             if usual.fault is None:
                 return usual
-            if sound := [server for server in self.servers if server.fault is None]:
-                return sound[group // len(self.servers) % len(sound)]
+            if healthy := [server for server in self.servers if server.fault is None]:
+                return healthy[group // len(self.servers) % len(healthy)]
             if time.monotonic() > deadline or (self._own and all(own.has_ended for own in self._own)):
                 causes = [f"{server.address}: {server.fault}" for server in self.servers]
-                causes += [own.last_words() for own in self._own]
+                causes += [own.log_tail() for own in self._own]
                 raise RunStopped("\n".join(["No vLLM server is left. Resume when one is back.", *causes]))
             time.sleep(0.1)
         raise RunStopped("The run has let go of its servers.")

@@ -12,9 +12,9 @@ from rlvr_lightning.engine.servers.client import Server, ServerFault, Weights
 from rlvr_lightning.errors import RunStopped, brief, log
 
 
-def leave_out(server: Server, fault: ServerFault) -> None:
+def mark_unhealthy(server: Server, fault: ServerFault) -> None:
     if server.fault is None:
-        log.warning(f"The server {server.address} is left out until it is sound again: {fault}.")
+        log.warning(f"The server {server.address} is left out until it is healthy again: {fault}.")
     server.fault = str(fault)
 
 
@@ -29,7 +29,7 @@ class Publisher:
         self._is_closed = False
 
     def publish(self, model: PreTrainedModel, label: str) -> None:
-        """Servers that are left out get it later, from `tend`."""
+        """Servers that are left out get it later, from `sync`."""
         latest = Weights(label, self.folder / label, weights.has_adapter(model))
         try:
             weights.save(model, latest.folder)
@@ -38,22 +38,22 @@ class Publisher:
             raise RunStopped(f"{problem} Free some space, or set the folder of --model.vllm_options.") from error
         self.published = [*(each for each in self.published if each != latest), latest]
         with ThreadPoolExecutor(len(self.servers)) as pool:
-            list(pool.map(self.tend, [server for server in self.servers if server.fault is None]))
-        self._retire(self.published[: -self.keep])
+            list(pool.map(self.sync, [server for server in self.servers if server.fault is None]))
+        self._evict(self.published[: -self.keep])
 
-    def tend(self, server: Server) -> None:
+    def sync(self, server: Server) -> None:
         """Give the server the latest weights if it lacks them, as it does after a restart."""
         with server.lock:
             latest = self.published[-1]
             try:
-                if not server.holds(latest.label, latest.is_adapter) and not self._is_closed:
+                if not server.has_weights(latest.label, latest.is_adapter) and not self._is_closed:
                     server.load(latest)
                 server.fault = None
             except ServerFault as fault:
                 if not self._is_closed:
-                    leave_out(server, fault)
+                    mark_unhealthy(server, fault)
 
-    def _retire(self, versions: list[Weights]) -> None:
+    def _evict(self, versions: list[Weights]) -> None:
         for old in versions:
             if any(server.loading == old.folder for server in self.servers):
                 continue
@@ -73,5 +73,5 @@ class Publisher:
         for version in self.published:
             for server in self.servers if version.is_adapter else ():
                 with suppress(ServerFault):
-                    if server.fault is None and server.holds(version.label, True):
+                    if server.fault is None and server.has_weights(version.label, True):
                         server.unload_adapter(version.label)
