@@ -1,15 +1,18 @@
 """One vLLM server, by its own routes."""
 
-import json
+import asyncio
 import os
 import secrets
+import ssl
 import threading
-from contextlib import suppress
-from http.client import HTTPException
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib import request as http
-from urllib.error import HTTPError
+
+import httpx
 
 from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.errors import brief
@@ -18,6 +21,20 @@ QUICK_SECONDS = 30  # for a question that takes no work
 INITIAL_LABEL = "default"  # vLLM's label for the weights that it started with
 # The server fills in whatever is left unset from the model's generation config.
 NO_PENALTIES = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+# No cap, or a large step would queue here. No keep-alive: a server that drops an idle connection would seem faulty.
+LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+
+
+def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """All replies are awaited here. Its thread is a daemon, so a hung server cannot keep the process alive."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="vllm loop", daemon=True).start()
+    return loop
 
 
 class ServerFault(Exception):
@@ -43,22 +60,23 @@ class Server:
         self.name = ""  # of its base model
         self.fault: str | None = None  # why it is left out
         self.lock = threading.Lock()  # held while its weights change
-        self.loading: Path | None = None
-        self._opener = http.build_opener(http.ProxyHandler({}))
+        self.loading: Path | None = None  # the folder that it is reading
+        options: dict[str, Any] = {"limits": LIMITS, "trust_env": False, "verify": ssl.create_default_context()}
+        self._async_client = httpx.AsyncClient(**options)
+        self._client = httpx.Client(**options)  # adapters are unloaded at exit, when asyncio cannot resolve a host
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """POST the body, or with none GET. Returns the answer if that is JSON."""
-        headers = {"Content-Type": "application/json"}
-        request = http.Request(self.address + route, None if body is None else json.dumps(body).encode(), headers)
-        if key := os.environ.get("VLLM_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        seconds = min(self.timeout, QUICK_SECONDS) if body is None else self.timeout
+        with self._request(route, body) as request:
+            return _read(self._client.send(request), route)
+
+    @contextmanager
+    def _request(self, route: str, body: dict[str, Any] | None) -> Iterator[httpx.Request]:
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        method, seconds = ("GET", min(self.timeout, QUICK_SECONDS)) if body is None else ("POST", self.timeout)
         try:
-            with self._opener.open(request, timeout=seconds) as response:
-                return json.load(response) if response.headers.get_content_type() == "application/json" else None
-        except HTTPError as error:
-            raise ServerFault(f"it answered {route} with {error.code}: {_message(error)}", error.code) from error
-        except (OSError, HTTPException, ValueError) as error:
+            yield self._client.build_request(method, self.address + route, json=body, headers=headers, timeout=seconds)
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             raise ServerFault(f"it did not answer {route} ({brief(error)})") from error
 
     def models(self) -> list[str]:
@@ -79,19 +97,12 @@ class Server:
             raise ServerFault(f"it no longer serves {self.name}")
         return label in models if is_adapter else label == base_label
 
-    def load(self, weights: Weights) -> None:
-        self.loading = weights.folder
-        try:
-            self._load_adapter(weights) if weights.is_adapter else self._load_all(weights)
-        finally:
-            self.loading = None
-
-    def _load_adapter(self, weights: Weights) -> None:
+    def load_adapter(self, weights: Weights) -> None:
         """vLLM keeps each adapter's cache apart, so replies under way can finish with the one before."""
         self.call("/v1/load_lora_adapter", {"lora_name": weights.label, "lora_path": str(weights.folder)})
         self.call("/reset_prefix_cache", {})
 
-    def _load_all(self, weights: Weights) -> None:
+    def load_model(self, weights: Weights) -> None:
         """Replies under way wait, have their contexts computed again, and go on under the new weights."""
         unfinished = f"loading-{secrets.token_hex(8)}"  # no reply that carries this is accepted
         self.call("/pause?mode=keep", {})
@@ -110,7 +121,7 @@ class Server:
         with suppress(ServerFault):  # it may have restarted since
             self.call("/v1/unload_lora_adapter", {"lora_name": label})
 
-    def complete(self, request: Request, adapter: str | None) -> tuple[Sample, list[str]]:
+    async def complete(self, request: Request, adapter: str | None) -> tuple[Sample, list[str]]:
         """A reply, and the labels of the weights that wrote it."""
         body = {
             "model": adapter or self.name,
@@ -128,7 +139,8 @@ class Server:
             "return_token_ids": True,
             "return_weight_versions": True,
         }
-        answer = self.call("/v1/completions", body)
+        with self._request("/v1/completions", body) as post:
+            answer = _read(await self._async_client.send(post), "/v1/completions")
         try:
             (choice,) = answer["choices"]
             ids = choice["token_ids"]
@@ -143,8 +155,10 @@ class Server:
         return Sample(ids, logprobs, entropy=-sum(logprobs)), labels
 
 
-def _message(error: HTTPError) -> str:
-    try:
-        return str(json.load(error)["error"]["message"])[:300]
-    except (OSError, HTTPException, KeyError, TypeError, ValueError):
-        return str(error.reason)
+def _read(response: httpx.Response, route: str) -> Any:
+    if response.is_success:
+        return response.json() if response.headers.get("Content-Type", "").startswith("application/json") else None
+    message = response.reason_phrase
+    with suppress(KeyError, TypeError, ValueError):
+        message = str(response.json()["error"]["message"])[:300]
+    raise ServerFault(f"it answered {route} with {response.status_code}: {message}", response.status_code)

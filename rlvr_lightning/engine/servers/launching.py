@@ -76,10 +76,10 @@ class OwnServer:
         return self.process.poll() is not None
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+        server, deadline = Server(self.address, timeout=5), time.monotonic() + START_SECONDS
         while not self.has_ended and time.monotonic() < deadline:
             with suppress(ServerFault):
-                Server(self.address, timeout=5).call("/health")
+                server.call("/health")
                 return
             time.sleep(0.2)
         raise UserError(f"vLLM did not start. Check the flags of {FLAG}. Its log ends with:\n{self.log_tail()}")

@@ -1,5 +1,6 @@
 """A run's servers: which one gets a request, and which replies are accepted."""
 
+import asyncio
 import atexit
 import shutil
 import tempfile
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_rank
 from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.engine.servers import checks, weights
-from rlvr_lightning.engine.servers.client import INITIAL_LABEL, Server, ServerFault
+from rlvr_lightning.engine.servers.client import INITIAL_LABEL, Server, ServerFault, in_background
 from rlvr_lightning.engine.servers.launching import OwnServer
 from rlvr_lightning.engine.servers.options import ServerOptions
 from rlvr_lightning.engine.servers.publisher import Publisher, mark_unhealthy
@@ -125,14 +126,17 @@ class ServerPool:
                         server.fault = None
 
     def complete(self, request: Request) -> Sample:
+        return in_background(self.generate(request)).result()
+
+    async def generate(self, request: Request) -> Sample:
         """A reply by the latest weights, or by those that follow them while it is being written."""
         cause = ""
         for _ in range(TRIES * len(self.servers)):
-            server = self._server_for(request.group)
+            server = await self._server_for(request.group)
             label = self.label
             least = self.versions[label]
             try:
-                sample, labels = server.complete(request, label if self.with_adapter else None)
+                sample, labels = await server.complete(request, label if self.with_adapter else None)
                 sample.version = min((self.versions.get(each, -1) for each in labels), default=-1)
                 if sample.version < least:
                     raise ServerFault("it replied with other weights than the latest")
@@ -140,14 +144,12 @@ class ServerPool:
             except ServerFault as fault:
                 cause = f"{server.address}: {fault}"
                 if fault.status == 400:  # any server would refuse it
-                    raise RunStopped(
-                        f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len."
-                    ) from fault
+                    raise RunStopped(f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len.") from None
                 if not self._closed.is_set():
                     mark_unhealthy(server, fault)
         raise RunStopped(f"A request failed {TRIES * len(self.servers)} times, the last on {cause}.")
 
-    def _server_for(self, group: int) -> Server:
+    async def _server_for(self, group: int) -> Server:
         """A group keeps to one server, for the sake of its prefix cache."""
         deadline = time.monotonic() + self.options.patience
         while not self._closed.is_set():
@@ -160,7 +162,7 @@ class ServerPool:
                 causes = [f"{server.address}: {server.fault}" for server in self.servers]
                 causes += [own.log_tail() for own in self._own]
                 raise RunStopped("\n".join(["No vLLM server is left. Resume when one is back.", *causes]))
-            time.sleep(0.1)
+            await asyncio.sleep(0.1)
         raise RunStopped("The run has let go of its servers.")
 
     def close(self) -> None:

@@ -47,11 +47,14 @@ class Publisher:
             latest = self.published[-1]
             try:
                 if not server.has_weights(latest.label, latest.is_adapter) and not self._is_closed:
-                    server.load(latest)
+                    server.loading = latest.folder
+                    server.load_adapter(latest) if latest.is_adapter else server.load_model(latest)
                 server.fault = None
             except ServerFault as fault:
                 if not self._is_closed:
                     mark_unhealthy(server, fault)
+            finally:
+                server.loading = None
 
     def _evict(self, versions: list[Weights]) -> None:
         for old in versions:
