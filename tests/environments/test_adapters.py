@@ -1,6 +1,7 @@
 """Other people's environments and agents, against the real packages."""
 
 import json
+import os
 import random
 import socket
 import threading
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import foreign
+import httpx
 import openai
 import pytest
 import uvicorn
@@ -19,7 +21,7 @@ from rlvr_lightning import UserError
 from rlvr_lightning.datamodules import EnvironmentDataModule, PromptDataModule
 from rlvr_lightning.environments import Episode, call_text
 from rlvr_lightning.environments.adapters import Agent, OpenEnv, TextArena, Verifiers
-from rlvr_lightning.environments.adapters.gateway import gateway
+from rlvr_lightning.environments.adapters.gateway import MAX_REQUEST_BYTES, gateway
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.chat import Chat
 
@@ -51,7 +53,7 @@ def test_an_agents_turns_go_on_from_the_ids_that_were_sampled():
     assert [turn.ids for turn in episode.turns] == replies and results(episode) == ["5"] and episode.score.reward == 0.4
     for turn, following in zip(episode.turns, episode.turns[1:], strict=False):
         assert following.context[: len(turn.context + turn.ids)] == turn.context + turn.ids
-    assert not gateway().worlds
+    assert not gateway(os.getpid()).worlds
 
 
 def test_a_plain_agent_may_stream_and_start_afresh_and_only_its_key_works():
@@ -73,11 +75,27 @@ def test_a_plain_agent_may_stream_and_start_afresh_and_only_its_key_works():
     ]
 
 
+def test_an_agents_bad_requests_are_refused_even_while_it_blocks_the_shared_loop():
+    async def agent(task, base_url, api_key):
+        options = {"base_url": base_url, "headers": {"Authorization": f"Bearer {api_key}"}, "trust_env": False}
+        with httpx.Client(**options) as client:
+            assert client.post("/embeddings", json={}).json()["error"]["code"] == "unknown_url"
+            for body, cause in (b"{", "Expecting"), (b"{}", "messages"), (b" " * (MAX_REQUEST_BYTES + 1), "bytes"):
+                refusal = client.post("/chat/completions", content=body)
+                assert refusal.status_code == 400 and cause in refusal.json()["error"]["message"]
+        async with httpx.AsyncClient(**options) as client:
+            largest = json.dumps({"messages": [{"role": "user", "content": "One"}]}).ljust(MAX_REQUEST_BYTES)
+            answer = await client.post("/chat/completions", content=largest)
+        return float(answer.json()["choices"][0]["message"]["content"] == "a")
+
+    assert play_texts(Agent(agent), "a").score.reward == 1
+
+
 def test_an_agent_that_runs_out_of_turns_earns_0_and_one_that_fails_is_named():
     assert play_texts(Agent(foreign.agent, max_turns=2), "abc", task={"question": "?"}).score.reward == 0
     with pytest.raises(UserError, match=r"KeyError: 'question' \(.*foreign.py:\d+\)"):
         play_texts(Agent(foreign.agent), "abc")
-    assert not gateway().worlds
+    assert not gateway(os.getpid()).worlds
 
 
 def test_verifiers_runs_its_own_tools_and_rubric():

@@ -2,12 +2,12 @@
 
 import asyncio
 import inspect
+import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from numbers import Real
 
-from rlvr_lightning.environments.adapters.gateway import gateway
 from rlvr_lightning.environments.adapters.relay import RelayWorld
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Score, Task, World, as_score
 from rlvr_lightning.environments.user_code import Named, UserCode
@@ -42,7 +42,9 @@ class AgentWorld(RelayWorld):
         self.is_scored_by_environment = type(environment).score is not Environment.score
 
     async def program(self) -> Score | None:
-        server = gateway()
+        from rlvr_lightning.environments.adapters.gateway import gateway  # other runs skip aiohttp's slow import
+
+        server = gateway(os.getpid())
         key = secrets.token_urlsafe()
         server.worlds[key] = self
         own_thread = ThreadPoolExecutor(1)
