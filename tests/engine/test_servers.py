@@ -2,7 +2,9 @@
 
 import json
 import math
+import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,10 @@ from mock_vllm import MockVllm
 from processes import free_port
 from small_runs import lines, recipe, weights
 
+from rlvr_lightning.engine.samplers import Request
 from rlvr_lightning.engine.servers import pool
+from rlvr_lightning.engine.servers.client import Server
+from rlvr_lightning.engine.servers.options import ServerOptions
 from rlvr_lightning.runs.folder import step_of
 
 
@@ -59,6 +64,22 @@ def test_a_group_keeps_to_one_server_and_a_checkpoint_needs_none(fit, cli, model
     assert cli("validate", "--ckpt_path", "served/best.ckpt", "--trust_checkpoint")[0] == 0
     code, _, err = cli("fit", "--ckpt_path", "served/last.ckpt", "--data.environment", "tiny.Letters")
     assert code == 2 and "vLLM with" in err and "--trust_checkpoint" in err
+
+
+def test_a_large_step_is_all_under_way_at_once_and_passes_no_proxy(model_folder, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    everyone = threading.Barrier(120, timeout=30)  # httpx's default cap is 100
+    with MockVllm(model_folder(), lambda *_: everyone.wait() and None) as mock:
+        servers = pool.ServerPool(ServerOptions(patience=0.1), with_adapter=False, max_lag=0)
+        servers.servers, servers.label, servers.versions = [Server(mock.address, 60)], mock.label, {mock.label: 0}
+        replies = [servers.submit(Request((1, 2), 1, seed, 1.0)) for seed in range(everyone.parties)]
+        assert all(len(reply.result().ids) == 1 for reply in replies)
+
+
+def test_options_take_paths_and_numbers_and_can_go_to_spawned_ranks():
+    options = ServerOptions.of(None, {"folder": Path("w"), "devices": [0, "2,3"], "timeout": 3, "tolerance": None})
+    assert pickle.loads(pickle.dumps(options)) == ServerOptions(folder=Path("w"), devices=(0, "2,3"), timeout=3)
 
 
 def test_a_servers_other_probabilities_are_corrected_for_with_no_lag(fit, model_folder):
@@ -147,6 +168,8 @@ def test_a_server_that_does_not_fit_is_refused_and_left_as_it_was(fit, model_fol
         (["--model.vllm_options", "{program: false}"], "must be a path"),
         (["--model.vllm_options", "{time_out: 3}"], "Choose from"),
         (["--model.vllm_options", "{timeout: 0}"], "above 0"),
+        (["--model.vllm_options", "{devices: 2}"], "must be a list"),
+        (["--model.vllm_options", '{flags: "--name \'open"}'], "must be one text"),
     ],
 )
 def test_bad_settings_fail_before_the_model_loads(cli, flags, cause):

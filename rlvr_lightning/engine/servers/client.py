@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from rlvr_lightning.engine.samplers.base import Request, Sample
-from rlvr_lightning.errors import brief
+from rlvr_lightning.errors import brief, log
 
 QUICK_SECONDS = 30  # for a question that takes no work
 INITIAL_LABEL = "default"  # vLLM's label for the weights that it started with
@@ -64,6 +64,11 @@ class Server:
         options: dict[str, Any] = {"limits": LIMITS, "trust_env": False, "verify": ssl.create_default_context()}
         self._async_client = httpx.AsyncClient(**options)
         self._client = httpx.Client(**options)  # adapters are unloaded at exit, when asyncio cannot resolve a host
+
+    def mark_unhealthy(self, fault: ServerFault) -> None:
+        if self.fault is None:
+            log.warning(f"The server {self.address} is left out until it is healthy again: {fault}.")
+        self.fault = str(fault)
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """POST the body, or with none GET. Returns the answer if that is JSON."""

@@ -1,16 +1,23 @@
 """The settings of `--model.vllm_options`."""
 
-import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
+
+from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse.typing import PositiveFloat
 
 from rlvr_lightning.errors import UserError, require
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 FLAG = "--model.vllm_options"
+# For errors of one line, where jsonargparse's own list Python types.
+EXPECTED = {"flags": "one text, such as '--max-model-len 4096'", "devices": "a list, such as [2, 3] or ['2,3']"}
+EXPECTED |= dict.fromkeys(["program", "folder"], "a path")
+EXPECTED |= dict.fromkeys(["timeout", "patience", "tolerance"], "a number above 0")
 
 
 @dataclass(frozen=True)
@@ -18,36 +25,30 @@ class ServerOptions:
     """docs/vllm.md describes them."""
 
     addresses: tuple[str, ...] = ()  # of running servers. With none, the run starts its own.
-    program: str = "vllm"
+    program: str | Path = "vllm"
     flags: str = ""
-    devices: tuple[str, ...] = ()  # for each server that is started, its GPUs, such as "2,3"
-    folder: str | None = None
-    timeout: float = 600.0
-    patience: float = 120.0
-    tolerance: float | None = None
+    devices: tuple[int | str, ...] = ()  # for each server that is started, its GPUs, such as "2,3"
+    folder: str | Path | None = None
+    timeout: PositiveFloat = 600.0
+    patience: PositiveFloat = 120.0
+    tolerance: PositiveFloat | None = None
 
     @classmethod
     def of(cls, servers: list[str] | str | None, options: Mapping[str, Any] | None) -> Self:
-        given = dict(options or {})
-        known = [field.name for field in fields(cls)[1:]]
-        for name in given:
-            require(name in known, f"{FLAG} has no {name!r}. Choose from: {', '.join(known)}.")
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_class_arguments(cls, skip={"addresses"})
+        given = parser.get_defaults()
+        for name, value in (options or {}).items():
+            require(name in EXPECTED, f"{FLAG} has no {name!r}. Choose from: {', '.join(EXPECTED)}.")
+            try:
+                given = given if value is None else parser.parse_object({name: value}, given)
+                shlex.split(given.flags)
+            except (ArgumentError, ValueError) as error:
+                raise UserError(f"The {name} of {FLAG} must be {EXPECTED[name]}.") from error
         addresses = servers.split(",") if isinstance(servers, str) else servers or []
-        devices = given.pop("devices", [])
-        require(isinstance(devices, list | tuple), f"The devices of {FLAG} are a list, such as [2, 3] or ['2,3'].")
-        return cls(tuple(dict.fromkeys(map(_address, addresses))), devices=tuple(map(str, devices)), **given)
+        return cls(tuple(dict.fromkeys(map(_address, addresses))), **given.as_dict())
 
     def __post_init__(self) -> None:
-        for name in "timeout", "patience", "tolerance":
-            value = 1 if name == "tolerance" and self.tolerance is None else getattr(self, name)
-            require(isinstance(value, int | float) and value > 0, f"The {name} of {FLAG} must be a number above 0.")
-        for name in "program", "folder":
-            require(isinstance(getattr(self, name) or "", str | os.PathLike), f"The {name} of {FLAG} must be a path.")
-        require(self.program, f"The program of {FLAG} must be a path, such as ~/vllm/bin/vllm.")
-        try:
-            shlex.split(self.flags)
-        except (AttributeError, ValueError) as error:
-            raise UserError(f"The flags of {FLAG} are one text, such as '--max-model-len 4096'.") from error
         require(
             not (self.addresses and (self.devices or self.flags)),
             f"The devices and flags of {FLAG} are for servers that the run starts. Unset them or --model.vllm_servers.",

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.engine.servers import checks, weights
 from rlvr_lightning.engine.servers.client import INITIAL_LABEL, Server, ServerFault, in_background
 from rlvr_lightning.engine.servers.launching import OwnServer
-from rlvr_lightning.engine.servers.options import ServerOptions
-from rlvr_lightning.engine.servers.publisher import Publisher, mark_unhealthy
+from rlvr_lightning.engine.servers.options import FLAG, ServerOptions
+from rlvr_lightning.engine.servers.publisher import Publisher
 from rlvr_lightning.errors import RunStopped, UserError, log
 
 HEALTH_CHECK_SECONDS = 1.0
@@ -26,12 +27,12 @@ TRIES = 3  # of one request, for each server
 
 
 class ServerPool:
-    """Every rank has one. They must all call `open` and `publish` together, and any thread may call `complete`."""
+    """Every rank has one. They must all call `open` and `publish` together, and any thread may call `submit`."""
 
     def __init__(self, options: ServerOptions, with_adapter: bool, max_lag: int) -> None:
         self.options = options
         self.with_adapter = with_adapter
-        self.max_lag = max_lag
+        self._keep = 2 + max_lag * with_adapter  # versions of the weights
         self.servers: list[Server] = []
         self.label = ""  # of the latest weights
         self.versions: dict[str, int] = {}  # by label
@@ -53,11 +54,11 @@ class ServerPool:
             for server in self.servers:
                 checks.connect(server, self.with_adapter)
         if self._folder:
-            self._publisher = Publisher(self.servers, self._folder, keep=2 + self.max_lag * self.with_adapter)
+            self._publisher = Publisher(self.servers, self._folder, self._keep)
 
     def _start(self, command: list[str], folder: Path) -> list[str]:
         log.info(f"Starting vLLM, which takes a minute or more. While the run lasts, its log is in {folder}.")
-        for number, devices in enumerate(self.options.devices or [None]):
+        for number, devices in enumerate(map(str, self.options.devices or [""])):
             self._own.append(OwnServer(command, devices, folder / f"server-{number}.log"))
         for own in self._own:
             own.wait_until_ready()
@@ -98,14 +99,12 @@ class ServerPool:
                 raise UserError(f"Cannot use {server.address}: {fault}.") from fault
         publisher.publish(model, label)
         self._compare_healthy_servers(model, label)
-        for server in self.servers:
-            if server.fault:
-                needs = "--enable-lora, a --max-lora-rank that is high enough, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-                needs = f"It needs {needs}. " if self.with_adapter else ""
-                raise UserError(
-                    f"{server.address} did not take the weights: {server.fault}. {needs}It must see {publisher.folder} "
-                    "under that path: see the folder of --model.vllm_options. Restart it before you try again."
-                )
+        if failed := next((server for server in self.servers if server.fault), None):
+            needs = "It needs --enable-lora, a high enough --max-lora-rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. "
+            raise UserError(
+                f"{failed.address} did not take the weights: {failed.fault}. {needs * self.with_adapter}It must see "
+                f"{publisher.folder} under that path: see the folder of {FLAG}. Restart it before you try again."
+            )
 
     def _compare_healthy_servers(self, model: PreTrainedModel, label: str) -> None:
         for server in self.servers:
@@ -113,7 +112,7 @@ class ServerPool:
                 if server.fault is None and server.has_weights(label, self.with_adapter):
                     self._probe.compare(server, model, label if self.with_adapter else None)
             except ServerFault as fault:
-                mark_unhealthy(server, fault)
+                server.mark_unhealthy(fault)
 
     def _health_check(self, server: Server) -> None:
         """Take a server back once it has the latest weights."""
@@ -125,11 +124,14 @@ class ServerPool:
                     if server.has_weights(self.label, self.with_adapter):
                         server.fault = None
 
-    def complete(self, request: Request) -> Sample:
-        return in_background(self.generate(request)).result()
-
-    async def generate(self, request: Request) -> Sample:
+    def submit(self, request: Request) -> Future[Sample]:
         """A reply by the latest weights, or by those that follow them while it is being written."""
+        return in_background(self._complete(request))
+
+    def complete(self, request: Request) -> Sample:
+        return self.submit(request).result()
+
+    async def _complete(self, request: Request) -> Sample:
         cause = ""
         for _ in range(TRIES * len(self.servers)):
             server = await self._server_for(request.group)
@@ -146,7 +148,7 @@ class ServerPool:
                 if fault.status == 400:  # any server would refuse it
                     raise RunStopped(f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len.") from None
                 if not self._closed.is_set():
-                    mark_unhealthy(server, fault)
+                    server.mark_unhealthy(fault)
         raise RunStopped(f"A request failed {TRIES * len(self.servers)} times, the last on {cause}.")
 
     async def _server_for(self, group: int) -> Server:
@@ -179,11 +181,11 @@ class ServerPool:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _scratch_folder(parent: str | None) -> Path:
+def _scratch_folder(parent: str | Path | None) -> Path:
     try:
         folder = Path(tempfile.mkdtemp(prefix="rlvr-weights-", dir=parent and Path(parent).expanduser())).absolute()
     except OSError as error:
-        raise UserError(f"Cannot write in {parent}: {error.strerror}. Check --model.vllm_options.") from error
+        raise UserError(f"Cannot write in {parent}: {error.strerror}. Check {FLAG}.") from error
     if parent:
         folder.chmod(0o755)  # a server may run as another user
     return folder

@@ -9,13 +9,7 @@ from transformers import PreTrainedModel
 
 from rlvr_lightning.engine.servers import weights
 from rlvr_lightning.engine.servers.client import Server, ServerFault, Weights
-from rlvr_lightning.errors import RunStopped, brief, log
-
-
-def mark_unhealthy(server: Server, fault: ServerFault) -> None:
-    if server.fault is None:
-        log.warning(f"The server {server.address} is left out until it is healthy again: {fault}.")
-    server.fault = str(fault)
+from rlvr_lightning.errors import RunStopped, brief
 
 
 class Publisher:
@@ -52,7 +46,7 @@ class Publisher:
                 server.fault = None
             except ServerFault as fault:
                 if not self._is_closed:
-                    mark_unhealthy(server, fault)
+                    server.mark_unhealthy(fault)
             finally:
                 server.loading = None
 
