@@ -111,9 +111,7 @@ class HubPush(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """It comes after on_fit_end, so the run's own files are complete whatever the network does."""
-        active = self._active
-        self._active = False
-        self._due = False
+        active, self._active, self._due = self._active, False, False
         if active and trainer.is_global_zero:
             log.info(f"Waiting for the last push to {self.repo_id}.")
             if self._thread:

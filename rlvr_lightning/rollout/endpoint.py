@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 from urllib.parse import urlsplit
@@ -61,9 +60,6 @@ class EndpointPlayer(Player):
         self._openai = import_extra("openai", "endpoint")
         self._limit_name = "max_tokens"
 
-    def reply(self, environment: Environment, episodes: Sequence[Episode]) -> list[Turn | None]:
-        return self.desk(environment).turns_of(episodes)
-
     def desk(self, environment: Environment) -> Desk:
         return EndpointDesk(self, environment)
 
@@ -73,21 +69,18 @@ class EndpointPlayer(Player):
 
     def ask(self, client: Any, prompt: list[Message]) -> Turn | EpisodeError:
         """A reply, or why this prompt gets none. A fault that all prompts would meet is raised."""
-        outcome: Turn | EpisodeError
         for _ in range(self.retries + 1):
             try:
                 outcome = self._read(prompt, self._request(client, prompt))
-            except _Broken as broken:
-                outcome = self._lost(f"{broken.args[0]}. Try again later")
+            except EpisodeError as broken:
+                outcome = broken
                 continue
-            except _Refused as refusal:
-                return self._lost(refusal.args[0])
             except (self._openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
                 if getattr(error, "status_code", 0) in (400, 403, 413) and ABOUT_PROMPT.search(str(error)):
-                    return self._lost(f"refused the prompt ({getattr(error, 'message', '')})")
+                    return self._episode_error(f"refused the prompt ({getattr(error, 'message', '')})")
                 problem = self._explain(error)
                 break
-            if outcome.text or outcome.cut_off:
+            if isinstance(outcome, EpisodeError) or outcome.text or outcome.cut_off:
                 return outcome
         else:
             if isinstance(outcome, Turn):
@@ -95,7 +88,7 @@ class EndpointPlayer(Player):
             return outcome
         raise UserError(f"The endpoint {self.base_url} {problem}")  # unchained: the server's error may quote the key
 
-    def _lost(self, what: str) -> EpisodeError:
+    def _episode_error(self, what: str) -> EpisodeError:
         return EpisodeError(f"The endpoint {self.base_url} {self._quoted(what)}.")
 
     def _quoted(self, text: str) -> str:
@@ -117,14 +110,15 @@ class EndpointPlayer(Player):
         self._limit_name = "max_completion_tokens"
         return self._request(client, prompt)
 
-    def _read(self, prompt: list[Message], response: Any) -> Turn:
+    def _read(self, prompt: list[Message], response: Any) -> Turn | EpisodeError:
+        """A refusal is final, and is returned. A reply that broke off is worth another try, and is raised."""
         if error := getattr(response, "error", None):  # OpenRouter's way, once it has begun to answer
-            raise _Broken(f"failed while it was answering ({error})")
+            raise self._episode_error(f"failed while it was answering ({error}). Try again later")
         choice = response.choices[0]
         if choice.finish_reason == "content_filter" or getattr(choice.message, "refusal", None):
-            raise _Refused("withheld its reply, by a content filter or a refusal")
-        if choice.finish_reason in BROKEN or getattr(choice, "error", None):
-            raise _Broken(f"broke off its reply ({getattr(choice, 'error', None) or choice.finish_reason})")
+            return self._episode_error("withheld its reply, by a content filter or a refusal")
+        if (error := getattr(choice, "error", None)) or choice.finish_reason in BROKEN:
+            raise self._episode_error(f"broke off its reply ({error or choice.finish_reason}). Try again later")
         given = choice.message.model_dump(warnings=False)
         parts = {name: given.get(name) for name in ("reasoning_content", "reasoning") if given.get(name)}
         [read] = read_messages({"role": "assistant", "content": given["content"] or "", **parts}, "the reply")
@@ -164,14 +158,6 @@ class EndpointPlayer(Player):
     def _hide_key(self, text: str) -> str:
         key = self._key()
         return text.replace(key, "[key]") if len(key) >= SHORTEST_SECRET else text
-
-
-class _Broken(Exception):
-    """A reply failed part-way, and is worth asking for again."""
-
-
-class _Refused(Exception):
-    """The server would say the same again."""
 
 
 class EndpointDesk(Desk):
