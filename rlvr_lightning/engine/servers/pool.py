@@ -1,11 +1,13 @@
 """A run's servers: which one gets a request, and which replies are accepted."""
 
+import asyncio
 import atexit
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,23 +16,23 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_rank
 from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.engine.servers import checks, weights
-from rlvr_lightning.engine.servers.client import UNTOUCHED, Server, ServerFault
+from rlvr_lightning.engine.servers.client import INITIAL_LABEL, Server, ServerFault, in_background
 from rlvr_lightning.engine.servers.launching import OwnServer
-from rlvr_lightning.engine.servers.options import ServerOptions
-from rlvr_lightning.engine.servers.publisher import Publisher, leave_out
+from rlvr_lightning.engine.servers.options import FLAG, ServerOptions
+from rlvr_lightning.engine.servers.publisher import Publisher
 from rlvr_lightning.errors import RunStopped, UserError, log
 
-WATCH_SECONDS = 1.0
+HEALTH_CHECK_SECONDS = 1.0
 TRIES = 3  # of one request, for each server
 
 
 class ServerPool:
-    """Every rank has one. They must all call `open` and `publish` together, and any thread may call `complete`."""
+    """Every rank has one. They must all call `open` and `publish` together, and any thread may call `submit`."""
 
     def __init__(self, options: ServerOptions, with_adapter: bool, max_lag: int) -> None:
         self.options = options
         self.with_adapter = with_adapter
-        self.max_lag = max_lag
+        self._keep = 2 + max_lag * with_adapter  # versions of the weights
         self.servers: list[Server] = []
         self.label = ""  # of the latest weights
         self.versions: dict[str, int] = {}  # by label
@@ -52,11 +54,11 @@ class ServerPool:
             for server in self.servers:
                 checks.connect(server, self.with_adapter)
         if self._folder:
-            self._publisher = Publisher(self.servers, self._folder, keep=2 + self.max_lag * self.with_adapter)
+            self._publisher = Publisher(self.servers, self._folder, self._keep)
 
     def _start(self, command: list[str], folder: Path) -> list[str]:
         log.info(f"Starting vLLM, which takes a minute or more. While the run lasts, its log is in {folder}.")
-        for number, devices in enumerate(self.options.devices or [None]):
+        for number, devices in enumerate(map(str, self.options.devices or [""])):
             self._own.append(OwnServer(command, devices, folder / f"server-{number}.log"))
         for own in self._own:
             own.wait_until_ready()
@@ -82,57 +84,61 @@ class ServerPool:
                 self._publisher.publish(model, label)
                 # A server may pass over tensors whose names it does not know, which shows only once they have moved.
                 if len(self.versions).bit_count() == 1:
-                    self._compare_sound_servers(model, label)
+                    self._compare_healthy_servers(model, label)
         self.label = label
         for server in self.servers if is_first else ():
-            threading.Thread(target=self._watch, args=(server,), daemon=True).start()
+            threading.Thread(target=self._health_check, args=(server,), daemon=True).start()
 
     def _publish_first(self, publisher: Publisher, model: PreTrainedModel, label: str) -> None:
         for server in self.servers:
             try:
                 checks.compare_tokenizers(server, self._tokenizer)
-                if not self._is_trained and not self.with_adapter and server.label() == UNTOUCHED:
+                if not self._is_trained and not self.with_adapter and server.label() == INITIAL_LABEL:
                     self._probe.compare(server, model, None)  # weights of another shape would bring it down
             except ServerFault as fault:
                 raise UserError(f"Cannot use {server.address}: {fault}.") from fault
         publisher.publish(model, label)
-        self._compare_sound_servers(model, label)
-        for server in self.servers:
-            if server.fault:
-                needs = "--enable-lora, a --max-lora-rank that is high enough, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-                needs = f"It needs {needs}. " if self.with_adapter else ""
-                raise UserError(
-                    f"{server.address} did not take the weights: {server.fault}. {needs}It must see {publisher.folder} "
-                    "under that path: see the folder of --model.vllm_options. Restart it before you try again."
-                )
+        self._compare_healthy_servers(model, label)
+        if failed := next((server for server in self.servers if server.fault), None):
+            needs = "It needs --enable-lora, a high enough --max-lora-rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. "
+            raise UserError(
+                f"{failed.address} did not take the weights: {failed.fault}. {needs * self.with_adapter}It must see "
+                f"{publisher.folder} under that path: see the folder of {FLAG}. Restart it before you try again."
+            )
 
-    def _compare_sound_servers(self, model: PreTrainedModel, label: str) -> None:
+    def _compare_healthy_servers(self, model: PreTrainedModel, label: str) -> None:
         for server in self.servers:
             try:
-                if server.fault is None and server.holds(label, self.with_adapter):
+                if server.fault is None and server.has_weights(label, self.with_adapter):
                     self._probe.compare(server, model, label if self.with_adapter else None)
             except ServerFault as fault:
-                leave_out(server, fault)
+                server.mark_unhealthy(fault)
 
-    def _watch(self, server: Server) -> None:
+    def _health_check(self, server: Server) -> None:
         """Take a server back once it has the latest weights."""
-        while not self._closed.wait(WATCH_SECONDS):
+        while not self._closed.wait(HEALTH_CHECK_SECONDS):
             if self._publisher:
-                self._publisher.tend(server)
+                self._publisher.sync(server)
             elif server.fault:
                 with suppress(ServerFault):
-                    if server.holds(self.label, self.with_adapter):
+                    if server.has_weights(self.label, self.with_adapter):
                         server.fault = None
 
-    def complete(self, request: Request) -> Sample:
+    def submit(self, request: Request) -> Future[Sample]:
         """A reply by the latest weights, or by those that follow them while it is being written."""
+        return in_background(self._complete(request))
+
+    def complete(self, request: Request) -> Sample:
+        return self.submit(request).result()
+
+    async def _complete(self, request: Request) -> Sample:
         cause = ""
         for _ in range(TRIES * len(self.servers)):
-            server = self._server_for(request.group)
+            server = await self._server_for(request.group)
             label = self.label
             least = self.versions[label]
             try:
-                sample, labels = server.complete(request, label if self.with_adapter else None)
+                sample, labels = await server.complete(request, label if self.with_adapter else None)
                 sample.version = min((self.versions.get(each, -1) for each in labels), default=-1)
                 if sample.version < least:
                     raise ServerFault("it replied with other weights than the latest")
@@ -140,27 +146,25 @@ class ServerPool:
             except ServerFault as fault:
                 cause = f"{server.address}: {fault}"
                 if fault.status == 400:  # any server would refuse it
-                    raise RunStopped(
-                        f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len."
-                    ) from fault
+                    raise RunStopped(f"{cause}\nSet --model.max_episode_tokens to at most its max-model-len.") from None
                 if not self._closed.is_set():
-                    leave_out(server, fault)
+                    server.mark_unhealthy(fault)
         raise RunStopped(f"A request failed {TRIES * len(self.servers)} times, the last on {cause}.")
 
-    def _server_for(self, group: int) -> Server:
+    async def _server_for(self, group: int) -> Server:
         """A group keeps to one server, for the sake of its prefix cache."""
         deadline = time.monotonic() + self.options.patience
         while not self._closed.is_set():
             usual = self.servers[group % len(self.servers)]
             if usual.fault is None:
                 return usual
-            if sound := [server for server in self.servers if server.fault is None]:
-                return sound[group // len(self.servers) % len(sound)]
+            if healthy := [server for server in self.servers if server.fault is None]:
+                return healthy[group // len(self.servers) % len(healthy)]
             if time.monotonic() > deadline or (self._own and all(own.has_ended for own in self._own)):
                 causes = [f"{server.address}: {server.fault}" for server in self.servers]
-                causes += [own.last_words() for own in self._own]
+                causes += [own.log_tail() for own in self._own]
                 raise RunStopped("\n".join(["No vLLM server is left. Resume when one is back.", *causes]))
-            time.sleep(0.1)
+            await asyncio.sleep(0.1)
         raise RunStopped("The run has let go of its servers.")
 
     def close(self) -> None:
@@ -177,11 +181,11 @@ class ServerPool:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _scratch_folder(parent: str | None) -> Path:
+def _scratch_folder(parent: str | Path | None) -> Path:
     try:
         folder = Path(tempfile.mkdtemp(prefix="rlvr-weights-", dir=parent and Path(parent).expanduser())).absolute()
     except OSError as error:
-        raise UserError(f"Cannot write in {parent}: {error.strerror}. Check --model.vllm_options.") from error
+        raise UserError(f"Cannot write in {parent}: {error.strerror}. Check {FLAG}.") from error
     if parent:
         folder.chmod(0o755)  # a server may run as another user
     return folder

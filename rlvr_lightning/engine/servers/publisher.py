@@ -9,13 +9,7 @@ from transformers import PreTrainedModel
 
 from rlvr_lightning.engine.servers import weights
 from rlvr_lightning.engine.servers.client import Server, ServerFault, Weights
-from rlvr_lightning.errors import RunStopped, brief, log
-
-
-def leave_out(server: Server, fault: ServerFault) -> None:
-    if server.fault is None:
-        log.warning(f"The server {server.address} is left out until it is sound again: {fault}.")
-    server.fault = str(fault)
+from rlvr_lightning.errors import RunStopped, brief
 
 
 class Publisher:
@@ -29,7 +23,7 @@ class Publisher:
         self._is_closed = False
 
     def publish(self, model: PreTrainedModel, label: str) -> None:
-        """Servers that are left out get it later, from `tend`."""
+        """Servers that are left out get it later, from `sync`."""
         latest = Weights(label, self.folder / label, weights.has_adapter(model))
         try:
             weights.save(model, latest.folder)
@@ -38,22 +32,25 @@ class Publisher:
             raise RunStopped(f"{problem} Free some space, or set the folder of --model.vllm_options.") from error
         self.published = [*(each for each in self.published if each != latest), latest]
         with ThreadPoolExecutor(len(self.servers)) as pool:
-            list(pool.map(self.tend, [server for server in self.servers if server.fault is None]))
-        self._retire(self.published[: -self.keep])
+            list(pool.map(self.sync, [server for server in self.servers if server.fault is None]))
+        self._evict(self.published[: -self.keep])
 
-    def tend(self, server: Server) -> None:
+    def sync(self, server: Server) -> None:
         """Give the server the latest weights if it lacks them, as it does after a restart."""
         with server.lock:
             latest = self.published[-1]
             try:
-                if not server.holds(latest.label, latest.is_adapter) and not self._is_closed:
-                    server.load(latest)
+                if not server.has_weights(latest.label, latest.is_adapter) and not self._is_closed:
+                    server.loading = latest.folder
+                    server.load_adapter(latest) if latest.is_adapter else server.load_model(latest)
                 server.fault = None
             except ServerFault as fault:
                 if not self._is_closed:
-                    leave_out(server, fault)
+                    server.mark_unhealthy(fault)
+            finally:
+                server.loading = None
 
-    def _retire(self, versions: list[Weights]) -> None:
+    def _evict(self, versions: list[Weights]) -> None:
         for old in versions:
             if any(server.loading == old.folder for server in self.servers):
                 continue
@@ -73,5 +70,5 @@ class Publisher:
         for version in self.published:
             for server in self.servers if version.is_adapter else ():
                 with suppress(ServerFault):
-                    if server.fault is None and server.holds(version.label, True):
+                    if server.fault is None and server.has_weights(version.label, True):
                         server.unload_adapter(version.label)
