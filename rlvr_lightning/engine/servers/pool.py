@@ -128,9 +128,6 @@ class ServerPool:
         """A reply by the latest weights, or by those that follow them while it is being written."""
         return in_background(self._complete(request))
 
-    def complete(self, request: Request) -> Sample:
-        return self.submit(request).result()
-
     async def _complete(self, request: Request) -> Sample:
         cause = ""
         for _ in range(TRIES * len(self.servers)):
