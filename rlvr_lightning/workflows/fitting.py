@@ -1,6 +1,7 @@
 """A training run from its settings, in a folder of its own."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from rlvr_lightning.modules.model import ours
 from rlvr_lightning.runs.folder import LAST, best_or_last
 from rlvr_lightning.workflows.carrying_on import require_same_run
 from rlvr_lightning.workflows.running import callback_of, running, write_config
-from rlvr_lightning.workflows.settings import Settings
+from rlvr_lightning.workflows.settings import Config, Settings, settings_of_call
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,26 @@ class Announce(Callback):
         print(f"{algorithm} on {devices}, {trainer.precision}, {path}. Run folder: {self.folder}", flush=True)
 
 
-def fit(settings: Settings) -> Fitted | None:
-    """Train, or carry a run on. Only rank zero gets the result."""
+def fit(
+    config: Config | None = None,
+    ckpt_path: str | Path | None = None,
+    output: str | Path | None = None,
+    trust_checkpoint: bool = False,
+    overrides: Mapping[str, object] | None = None,
+) -> Fitted | None:
+    """Train a model, or resume a run. Several devices need a script, in which ranks other than zero get None.
+
+    Args:
+        config: A file, a shipped config's name, or the settings themselves. They beat the checkpoint's.
+        ckpt_path: A checkpoint to resume from: a path, or hf://OWNER/REPO/last.ckpt.
+        output: The run's folder. A run that is already there carries on from its last.ckpt.
+        trust_checkpoint: Run the code that the checkpoint names.
+        overrides: Settings by the names of their flags, such as `{"trainer.max_steps": 5}`. They beat the config's.
+    """
+    return fit_as_set(settings_of_call("fit", config, ckpt_path, trust_checkpoint, overrides, output))
+
+
+def fit_as_set(settings: Settings) -> Fitted | None:
     require_same_run(settings)
     module = settings.module
     data = settings.data

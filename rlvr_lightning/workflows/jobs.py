@@ -22,7 +22,7 @@ from rlvr_lightning.workflows.initializing import Size, init_model
 from rlvr_lightning.workflows.overrides import switches_and_values
 from rlvr_lightning.workflows.settings import Settings
 from rlvr_lightning.workflows.stages import Stage
-from rlvr_lightning.workflows.validating import validate
+from rlvr_lightning.workflows.validating import validate_as_set
 
 OUTPUTS = {"init-model": MODEL, "collect": "conversations.jsonl", "fit": "run", "export": "export"}
 
@@ -64,9 +64,9 @@ class Job:
         if self.command == "export":
             return export(str(self.ckpt_path), self.output, trust_checkpoint=self.trusted, **self.config)
         if self.command == "fit":
-            return fit(Settings("fit", [self.config], self.ckpt_path, self.trusted, run_folder=self.output))
+            return fit(self.config, self.ckpt_path, self.output, self.trusted)
         if self.command in ("validate", "test"):
-            return validate(Settings(self.command, [self.config], self.ckpt_path, self.trusted))
+            return validate_as_set(Settings(self.command, [self.config], self.ckpt_path, self.trusted))
         settings = Settings(self.command, [self.config, {"output": self.output}], self.ckpt_path, self.trusted)
         if self.command == "collect":
             return collect_as_set(settings)

@@ -1,4 +1,4 @@
-"""Settings that are given for one run of a pipeline, on top of its file."""
+"""Settings that are given for one run, on top of its file."""
 
 import json
 import os
@@ -11,7 +11,7 @@ SEVERAL_WORDS = ("filters", "loggers")
 
 
 class Override(NamedTuple):
-    """A setting as it is typed. Its text is read by the stage's own parser, which knows its type."""
+    """A setting as it is typed. Its text is read by the command's own parser, which knows its type."""
 
     name: str  # such as trainer.max_steps
     words: list[str]
@@ -33,7 +33,9 @@ def from_values(values: Mapping[str, object]) -> list[Override]:
     overrides = []
     for name, value in values.items():
         parts = value if isinstance(value, list | tuple) and name.endswith(SEVERAL_WORDS) else [value]
-        words = [str(part) if isinstance(part, str | os.PathLike) else json.dumps(part) for part in parts]
+        words = [
+            str(part) if isinstance(part, str | os.PathLike) else json.dumps(part, default=os.fspath) for part in parts
+        ]
         overrides.append(Override(name, words))
     return overrides
 

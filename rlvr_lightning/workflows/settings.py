@@ -28,6 +28,7 @@ from rlvr_lightning.runs.loggers import Name
 from rlvr_lightning.runs.stored import foreign_names, open_checkpoint, own_settings, stored_config
 from rlvr_lightning.usage import COMMANDS
 from rlvr_lightning.workflows.options import OWN_OPTIONS
+from rlvr_lightning.workflows.overrides import as_flags, from_values
 
 CALLBACKS = {"eval": GreedyEval, "checkpoints": Checkpoints, "log": RunLog, "hub": HubPush}
 SECTIONS = ("seed_everything", "trainer", "model", "data", "loggers", *CALLBACKS)
@@ -199,6 +200,21 @@ class Settings(LightningCLI):
         accelerator = self.config.trainer.accelerator
         device = "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
         return self.config.trainer.precision or ("bf16-mixed" if native_bf16(device) else "32-true")
+
+
+def settings_of_call(
+    command: str,
+    config: Config | None,
+    ckpt_path: str | Path | None,
+    trust_checkpoint: bool,
+    overrides: Mapping[str, object] | None,
+    run_folder: str | Path | None = None,
+) -> Settings:
+    """The settings that a workflow's arguments stand for."""
+    for name in "config", "ckpt_path", "trust_checkpoint", "output":  # they are read before the flags are
+        require(name not in (overrides or {}), f"{name} cannot be an override. Give it as an argument.")
+    flags = as_flags(from_values(overrides or {}))
+    return Settings(command, [] if config is None else [config], ckpt_path, trust_checkpoint, flags, run_folder)
 
 
 def _with_values(value: Any, path: tuple[str | int, ...]) -> Any:

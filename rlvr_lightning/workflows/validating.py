@@ -1,10 +1,13 @@
 """Scoring a model or another player on the dev or the test set, from its settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from rlvr_lightning.callbacks import GreedyEval
+from rlvr_lightning.errors import require
 from rlvr_lightning.files import write_json
 from rlvr_lightning.meters import meter
 from rlvr_lightning.rollout import loop
@@ -13,7 +16,7 @@ from rlvr_lightning.runs.folder import DIGESTS, new_folder
 from rlvr_lightning.workflows.loading import find_dev_set
 from rlvr_lightning.workflows.players import other_player, player_name
 from rlvr_lightning.workflows.running import callback_of, running, write_config
-from rlvr_lightning.workflows.settings import Settings
+from rlvr_lightning.workflows.settings import Config, Settings, settings_of_call
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,29 @@ class Validated:
     folder: Path
 
 
-def validate(settings: Settings) -> Validated | None:
-    """Run `validate` or `test`, whichever the settings are for. Only rank zero gets the result."""
+def validate(
+    config: Config | None = None,
+    ckpt_path: str | Path | None = None,
+    split: Literal["dev", "test"] = "dev",
+    trust_checkpoint: bool = False,
+    overrides: Mapping[str, object] | None = None,
+) -> Validated | None:
+    """Score a checkpoint, an untrained model or another player. Ranks other than zero get None.
+
+    Args:
+        config: A file, a shipped config's name, or the settings themselves. They beat the checkpoint's.
+        ckpt_path: A checkpoint, whose weights and settings are taken.
+        split: The dev (validation) set, or the tasks of `data.test_file`.
+        trust_checkpoint: Run the code that the checkpoint names.
+        overrides: Settings by the names of their flags, such as `{"eval.samples": 4}`. They beat the config's.
+    """
+    require(split in ("dev", "test"), f"There is no split {split!r}. Choose dev or test.")
+    command = "test" if split == "test" else "validate"
+    return validate_as_set(settings_of_call(command, config, ckpt_path, trust_checkpoint, overrides))
+
+
+def validate_as_set(settings: Settings) -> Validated | None:
+    """Run `validate` or `test`, whichever the settings are for."""
     if player_name(settings) != "model":
         return _without_trainer(settings)
     module = settings.module

@@ -37,6 +37,34 @@ def run(cli, model_folder):
     return Path("run")
 
 
+def test_fit_and_validate_do_what_their_commands_do(run):
+    fitted = workflows.fit(run / "config.yaml", output="again")
+    assert (fitted.folder, fitted.step, list(fitted.history)) == (Path("again"), 1, [0, 1])
+    assert lines("again/episodes.jsonl") == lines(run / "episodes.jsonl")
+    assert workflows.fit(ckpt_path=fitted.folder / "last.ckpt", overrides={"trainer.max_steps": 2}).step == 2
+
+    validated = workflows.validate(ckpt_path=run / "best.ckpt")
+    assert lines(validated.folder / "predictions.jsonl") == lines(run / "predictions.jsonl")
+    Path("t.csv").write_text("Question;Answer\nSay 9;9\n")
+    tested = workflows.validate(ckpt_path=run / "best.ckpt", split="test", overrides={"data.test_file": Path("t.csv")})
+    assert (validated.title, tested.title, tested.metrics["count"]) == ("dev", "test", 1)
+
+
+@pytest.mark.parametrize("config", ["grpo_countdown.yaml", {"data": {"class_path": "CountdownDataModule"}}])
+def test_validate_takes_a_shipped_name_or_a_mapping(config):
+    metrics = workflows.validate(config, overrides={"player": "solver", "data.dev_size": 2}).metrics
+    assert (metrics["count"], metrics["accuracy"]) == (2, 1)
+
+
+def test_fit_and_validate_refuse():
+    with pytest.raises(UserError, match="Choose dev or test"):
+        workflows.validate("grpo_countdown.yaml", split="train")
+    with pytest.raises(UserError, match="as an argument"):
+        workflows.fit("grpo_countdown.yaml", overrides={"output": "run"})
+    with pytest.raises(UserError, match="max_stpes"):
+        workflows.fit("grpo_countdown.yaml", overrides={"trainer.max_stpes": 1})
+
+
 def test_predict_gives_the_replies_of_evaluation_and_of_the_exported_model(run, cli):
     module, data = workflows.load(ckpt_path=run / "best.ckpt")
     predictions = workflows.predict(module, "q.csv", data, "out.jsonl")
