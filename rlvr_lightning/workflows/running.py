@@ -122,7 +122,7 @@ def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Train
         callbacks.append(CollapseWarnings())
     if options["enable_progress_bar"] is not False:
         callbacks.insert(0, Progress())
-    if options["strategy"] in ("fsdp", "fsdp2"):
+    if options["strategy"] == "fsdp":
         options["strategy"] = FullySharded()
     if options["accelerator"] == "auto" and not torch.cuda.is_available():
         options["accelerator"] = "cpu"  # not Apple's GPU, which the engine has never run on
