@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
@@ -18,7 +18,7 @@ from rlvr_lightning.configs import find_config
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.datamodules.reading import read_config
 from rlvr_lightning.engine.loading import native_bf16
-from rlvr_lightning.errors import UserError, log, place_in_user_code, require
+from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.privacy.keys import masked, may_name_key, remember_keys
 from rlvr_lightning.privacy.variables import expanded, name_of, without_keys
@@ -27,6 +27,7 @@ from rlvr_lightning.runs.folder import LAST
 from rlvr_lightning.runs.loggers import Name
 from rlvr_lightning.runs.stored import foreign_names, open_checkpoint, own_settings, stored_config
 from rlvr_lightning.usage import COMMANDS
+from rlvr_lightning.workflows.mistakes import explain
 from rlvr_lightning.workflows.options import OWN_OPTIONS
 from rlvr_lightning.workflows.overrides import as_flags, from_values
 
@@ -46,14 +47,7 @@ def parse(parser: ArgumentParser, argv: list[str]) -> Namespace:
     try:
         return parser.parse_args(argv)
     except ArgumentError as error:
-        _refuse(parser, error)
-
-
-def _refuse(parser: ArgumentParser, error: Exception) -> NoReturn:
-    lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
-    lines = [line[:300] for line in lines if not re.search(r"NoneType|^(Subtypes|Errors|Given value)", line)]
-    lines = lines[:6] + ([f"({place})"] if (place := place_in_user_code(error.__cause__)) else [])
-    raise UserError(f"{masked(' '.join(lines))}\nSee: {parser.prog} --help") from error
+        raise UserError(masked(explain(parser, error))) from error
 
 
 class Settings(LightningCLI):
@@ -95,7 +89,8 @@ class Settings(LightningCLI):
             stored = stored_config(self.checkpoint, str(ckpt_path), command, trust_checkpoint, own)
             layers.insert(0, {key: stored[key] for key in SECTIONS if key in stored})
         # As flags: that is the parser's one way to lay a config over another, class by class.
-        self._argv = [*(f"--config={json.dumps(layer, default=os.fspath)}" for layer in layers), *flags]
+        self._argv = [f"--config={json.dumps(_keeping(layer), default=os.fspath)}" for layer in layers]
+        self._argv += map(_keeping_flag, flags, [*flags[1:], ""])
         super().__init__(
             ModelModule,
             EnvironmentDataModule,
@@ -112,6 +107,7 @@ class Settings(LightningCLI):
                 "description": COMMANDS.get(command),
                 "epilog": EPILOG,
                 "exit_on_error": False,
+                "allow_abbrev": False,
             },
         )
 
@@ -146,7 +142,7 @@ class Settings(LightningCLI):
             parser.add_lightning_class_args(self.trainer_class, key)
         else:
             return CALLBACKS[key](**values.as_dict())
-        return parser.instantiate_classes(type(self.config)(**{key: values}).clone())[key]
+        return parser.instantiate(type(self.config)(**{key: values}).clone())[key]
 
     def values(self, key: str) -> Any:
         """One section, with the values of the environment variables that it names."""
@@ -215,6 +211,36 @@ def settings_of_call(
         require(name not in (overrides or {}), f"{name} cannot be an override. Give it as an argument.")
     flags = as_flags(from_values(overrides or {}))
     return Settings(command, [] if config is None else [config], ckpt_path, trust_checkpoint, flags, run_folder)
+
+
+def _keeping(settings: Any, keys: tuple[str, ...] = ("model", "data")) -> Any:
+    """Another class keeps the options given before it, as in `--config quickstart.yaml --model DAPO`.
+
+    jsonargparse 5 drops them unless it is told to keep them.
+    """
+    if not isinstance(settings, dict):
+        return settings
+    kept = dict(settings)
+    for key in kept.keys() & keys:
+        part = {"class_path": kept[key]} if _is_class_name(kept[key]) else kept[key]
+        if isinstance(part, dict):
+            is_spec = "class_path" in part and part.keys() <= {"class_path", "init_args", "dict_kwargs"}
+            kept[key] = part | ({"prior_init_args": "keep"} if is_spec else {})
+            if key == "data" and "init_args" in part:
+                kept[key]["init_args"] = _keeping(part["init_args"], ("environment",))
+    return kept
+
+
+def _keeping_flag(flag: str, following: str) -> str:
+    name, equals, value = flag.partition("=")
+    given = value if equals else following
+    names_class = _is_class_name(given) or "class_path" in given
+    is_ours = name.replace(".init_args", "") in ("--model", "--data", "--data.environment")
+    return f"{name}:keep{equals}{value}" if is_ours and names_class else flag
+
+
+def _is_class_name(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"(\w+\.)*[A-Z]\w*", value))
 
 
 def _with_values(value: Any, path: tuple[str | int, ...]) -> Any:

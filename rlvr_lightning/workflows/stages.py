@@ -14,6 +14,7 @@ from rlvr_lightning.privacy.variables import without_keys
 from rlvr_lightning.runs.stored import FOR_SCORING
 from rlvr_lightning.workflows.collecting import chosen_player
 from rlvr_lightning.workflows.initializing import Size
+from rlvr_lightning.workflows.mistakes import suggest
 from rlvr_lightning.workflows.options import export_parser
 from rlvr_lightning.workflows.overrides import Override, as_flags, switches_and_values
 from rlvr_lightning.workflows.players import other_player, player_name
@@ -78,11 +79,10 @@ def read_stages(name: str, overrides: Sequence[Override] = ()) -> dict[str, Stag
         except UserError as error:
             raise UserError(f"Stage {title}: {error}") from error
     unused = {each.name for each in common}.difference(*(stage.took for stage in stages.values()))
-    require(
-        not unused,
-        f"No stage takes --{min(unused, default='')}. Check its spelling, or put a stage's name in front of the "
-        f"setting: {', '.join(stages)}.",
-    )
+    if unused:
+        known = [key for stage in stages.values() for key, _ in leaves(stage.config)]
+        advice = f"Check its spelling, or put a stage's name in front of the setting: {', '.join(stages)}."
+        raise UserError(f"No stage takes --{min(unused)}. {suggest(min(unused), known)} {advice}".replace("  ", " "))
     return stages
 
 
