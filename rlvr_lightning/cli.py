@@ -94,7 +94,12 @@ def _quiet() -> None:
         log.setLevel(logging.INFO)
         log.propagate = False
     if not os.environ.get("RLVR_DEBUG"):
+        from jsonargparse._deprecated import JsonargparseDeprecationWarning  # it has no public name
+
         warnings.simplefilter("ignore")
+        warnings.simplefilter(
+            "default", JsonargparseDeprecationWarning
+        )  # settings that its next release reads otherwise
         for name in "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY":
             os.environ.setdefault(name, "error")
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
