@@ -30,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in (*HELP, "--version"):
         print(f"rlvr-lightning {__version__}" if name == "--version" else usage.overview())
         return 0
-    if name == "fit" and any(argument in HELP for argument in arguments):
-        print(usage.FIT)
+    if name in usage.COMMANDS and any(argument in HELP for argument in arguments):
+        print(usage.help_file(name).read_text(encoding="utf-8"), end="")
         return 0
     arguments = ["--help" if argument == "--help_all" else argument for argument in arguments]
     try:

@@ -14,14 +14,18 @@ Any other option is a setting. --trainer.max_steps 5 goes to every stage that ha
 --sft.trainer.max_steps 5 to the stage named sft."""
 
 
-def main(argv: list[str]) -> int:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "rlvr-lightning pipeline", description=COMMANDS["pipeline"], epilog=EPILOG, allow_abbrev=False
     )
     parser.add_argument("--config", "-c", required=True, help="A file of stages: a path, or a shipped config's name.")
     parser.add_argument("--output", required=True, help="A new folder, or that of an earlier attempt.")
+    return parser
+
+
+def main(argv: list[str]) -> int:
     hide_loading_bars()
-    given, flags = parser.parse_known_args(argv)
+    given, flags = parser().parse_known_args(argv)
     try:
         show(pipeline(given.config, given.output, from_flags(flags), listener=show))
     except StageStopped as stop:

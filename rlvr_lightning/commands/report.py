@@ -11,13 +11,17 @@ from rlvr_lightning.report.runs import read_runs
 from rlvr_lightning.usage import COMMANDS
 
 
-def main(argv: list[str]) -> None:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("rlvr-lightning report", description=COMMANDS["report"])  # ours imports torch
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN", help="A folder from fit, validate, test or pipeline."
     )
     parser.add_argument("--output", type=Path, default="report.html", metavar="FILE.html", help="Default: report.html")
-    arguments = parser.parse_intermixed_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    arguments = parser().parse_intermixed_args(argv)
     output: Path = arguments.output
     require(output.suffix.lower() in (".html", ".htm") and not output.is_dir(), "--output must name an .html file.")
     import_extra("plotly", "report")

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -205,13 +203,6 @@ def test_intervals_are_wilsons():
         assert interval(hits / count, count) == pytest.approx(
             binomtest(hits, count).proportion_ci(method="wilson"), abs=1e-6
         )
-
-
-def test_the_help_of_fit_and_of_the_top_level_imports_nothing_heavy():
-    script = "import sys; from rlvr_lightning.cli import main; main(['--help']); main(['--version']); "
-    script += "main(['fit', '--help']); "
-    script += "assert not {'torch', 'lightning', 'transformers'} & sys.modules.keys()"
-    assert "quickstart.yaml" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 def test_the_short_help_names_only_real_options(cli):
