@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAMLError
 
+from rlvr_lightning.configs.yaml_text import from_yaml
 from rlvr_lightning.environments.messages import all_messages
 from rlvr_lightning.errors import UserError, brief, require
 from rlvr_lightning.privacy.sharing import shareable
@@ -152,9 +153,9 @@ def _scores(folder: Path, step: int | None) -> Scores:
 
 def _settings(path: Path) -> dict[str, str]:
     try:
-        config = yaml.safe_load(path.read_bytes()) if path.is_file() else None
+        config = from_yaml(path.read_bytes()) if path.is_file() else None
         return dict(_flat(shareable(config), ())) if isinstance(config, dict) else {}
-    except (yaml.YAMLError, RecursionError) as error:
+    except (YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}. Restore or remove it.") from error
 
 

@@ -5,9 +5,9 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-import yaml
 from huggingface_hub import ModelCardData
 
+from rlvr_lightning.configs.yaml_text import to_yaml
 from rlvr_lightning.privacy.sharing import shareable
 from rlvr_lightning.runs.checkpoints import KEY
 from rlvr_lightning.runs.scores import score_rows
@@ -81,7 +81,7 @@ def card(checkpoint: dict[str, Any], adapter: bool, repo_id: str | None, hub_bas
         "## Prompt",
         _fenced("\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages), "text"),
         "## Recipe",
-        _fenced(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).strip(), "yaml"),
+        _fenced(to_yaml(recipe).strip(), "yaml"),
         "## Limits",
         "- It was trained and scored on this one task, with this prompt. Its other abilities may have suffered.\n"
         "- The dev set can also be what chose this checkpoint, so its scores may flatter. They come from one run.\n"

@@ -8,9 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 import rlvr_lightning
+from rlvr_lightning.configs.yaml_text import to_yaml
 from rlvr_lightning.environments.rewards.loading import READY_MADE, reward_names
 from rlvr_lightning.environments.sandbox import READY_MADE_TOOLS
 from rlvr_lightning.errors import UserError, import_extra, log, require
@@ -95,9 +94,9 @@ def write_space(checkpoint: dict[str, Any], folder: Path, trusted: bool = False)
         export(checkpoint, draft / "model", trusted=trusted)
         _warn_of_hosting(draft)
         files = {
-            "README.md": README.format(front=yaml.safe_dump(front, sort_keys=False)),
+            "README.md": README.format(front=to_yaml(front)),
             "app.py": APP,
-            "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
+            "config.yaml": to_yaml(config),
             "requirements.txt": "".join(f"{line}\n" for line in sorted(needs)),
         }
         if any(sources) and record["environment"] not in ("TicTacToe", "Countdown"):

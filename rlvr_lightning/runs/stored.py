@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
+from jsonargparse import get_loader
 
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.runs import hub
@@ -81,8 +81,8 @@ def own_settings(configs: Sequence[dict[str, Any]], flags: Sequence[str]) -> dic
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
         if flag.startswith("--"):
             key, equals, text = flag[2:].partition("=")
-            with suppress(yaml.YAMLError, ValueError):
-                pairs.append((key, yaml.safe_load(text if equals else following)))
+            with suppress(Exception):  # the parser will refuse it, or take it as text
+                pairs.append((key, get_loader("yaml")(text if equals else following)))
     return dict(each for key, value in pairs for each in _flat(str(key), value))
 
 

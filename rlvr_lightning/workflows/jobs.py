@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from rlvr_lightning.callbacks.saving import SIGNALS
+from rlvr_lightning.configs.yaml_text import to_yaml
 from rlvr_lightning.files import write_text
 from rlvr_lightning.runs.folder import MODEL
 from rlvr_lightning.workflows.collecting import collect_as_set
@@ -43,7 +43,7 @@ class Job:
             flags = dict(config)
         else:
             file = folder / f"{stage.name}.yaml"
-            write_text(file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            write_text(file, to_yaml(config))
             flags = {"config": file}
         flags |= {"output": self.output, "ckpt_path": self.ckpt_path, "trust_checkpoint": self.trusted}
         self.arguments = [stage.command, *switches_and_values(flags)]

@@ -137,7 +137,8 @@ def _arguments(kind: type) -> list[str]:
 
 
 def _subclasses(base: type) -> list[type]:
-    below = [each for kind in base.__subclasses__() for each in _subclasses(kind)]
+    children: list[type] = base.__subclasses__()
+    below = [each for kind in children for each in _subclasses(kind)]
     return [kind for kind in dict.fromkeys([base, *below]) if not re.search("^_|<locals>", kind.__qualname__)]
 
 

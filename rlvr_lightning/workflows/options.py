@@ -28,7 +28,8 @@ def described(owner: Any) -> dict[str, str]:
 
 def _take(parser: ArgumentParser, function: Callable[..., Any], *names: str) -> None:
     """Add some of a workflow's arguments, with their types, defaults and help."""
-    parser.add_function_arguments(function, skip={*inspect.signature(function).parameters} - {*names}, as_group=False)
+    others = inspect.signature(function).parameters.keys() - names
+    parser.add_function_arguments(function, skip={*others}, as_group=False)
 
 
 def _player(parser: ArgumentParser) -> None:

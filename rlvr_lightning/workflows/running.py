@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from rlvr_lightning.callbacks import CollapseWarnings, Progress
+from rlvr_lightning.configs.yaml_text import to_yaml
 from rlvr_lightning.errors import UserError, brief, log, require
 from rlvr_lightning.files import write_text
 from rlvr_lightning.modules import FullySharded
@@ -100,7 +100,7 @@ def _loggers(settings: Settings, given: Logger | list[Logger] | bool | None, fol
 
 
 def write_config(settings: Settings, folder: Path) -> None:
-    write_text(folder / CONFIG, yaml.safe_dump(settings.resolved, sort_keys=False, allow_unicode=True))
+    write_text(folder / CONFIG, to_yaml(settings.resolved))
 
 
 def _trainer(settings: Settings, options: dict[str, Any], folder: Path) -> Trainer:

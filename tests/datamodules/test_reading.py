@@ -7,10 +7,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from rlvr_lightning import UserError
+from rlvr_lightning.configs.yaml_text import to_yaml
 from rlvr_lightning.datamodules.reading import read_config, read_rows
 
 ROWS = [{"prompt": 'Is it "7", or; café?\nSay.', "ground_truth": "007"}, {"prompt": "Half", "ground_truth": "1/2"}]
@@ -127,6 +128,35 @@ def test_config_values(save):
     wide = {"prompt": "Be kind \U0001f600", "text": "3e-6"}
     assert read_config(save("c.json", json.dumps(wide))) == wide
     assert read_config(save("c.yaml", yaml.safe_dump({"a": [1e-5, None, True]}))) == {"a": [1e-5, None, True]}
+
+
+WORDS = [
+    "yes",
+    "No",
+    "3e-6",
+    "010",
+    "0x10",
+    "1:30",
+    "2025-01-01",
+    "~",
+    "=",
+    "<<",
+    ".nan",
+    "._",
+    "1_0",
+    " a\n b \n",
+    "a " * 99,
+]
+scalars = st.sampled_from(WORDS) | st.text() | st.text("-+.:_e019 #\n") | st.integers() | st.floats(allow_nan=False)
+
+
+@fuzz
+@given(st.dictionaries(st.sampled_from(WORDS) | st.text(), st.lists(scalars | st.booleans() | st.none()), min_size=1))
+@example({word: [word, 1e-5, 1e22] for word in WORDS})
+def test_a_written_config_is_read_back_by_us_and_by_pyyaml(save, config):
+    text = to_yaml(config)
+    assert list(read_config(save("c.yaml", text)).items()) == list(config.items())
+    assert yaml.safe_load(text) == config
 
 
 cells = st.text(' ,;|\t"\nab1é', max_size=8)

@@ -1,43 +1,26 @@
-"""YAML and JSON configs. ruamel.yaml reads them: it knows 3e-6 for a number, and refuses a repeated key."""
+"""YAML and JSON configs."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, Tag
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.resolver import VersionedResolver
 
+from rlvr_lightning.configs.yaml_text import from_yaml
 from rlvr_lightning.datamodules.reading.text import MAX_DEPTH, TOO_DEEP, read_text
 from rlvr_lightning.errors import UserError, brief, require
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_VALUES = 20_000  # with aliases written out
-SWITCHES = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
-TEXTS = re.compile(r"(?s)[0-9]{4}-.*|[-+]?0[box].*|=|\.(nan|NaN|NAN)")  # such as a date, or 0x10
-
-
-class _Resolver(VersionedResolver):
-    """Where the configs that users have stored read otherwise than YAML 1.2."""
-
-    def resolve(self, kind: Any, value: str | None, implicit: Any) -> Tag:
-        if value and implicit[0]:  # a value with no quotes
-            for name, form in ("bool", SWITCHES), ("str", TEXTS):
-                if form.fullmatch(value):
-                    return Tag(suffix=f"tag:yaml.org,2002:{name}")
-        return super().resolve(kind, value, implicit)
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """A config's settings, as plain data."""
     text = read_text(path, MAX_CONFIG_BYTES)
-    reader = YAML(typ="safe", pure=True)
-    reader.Resolver = _Resolver
-    reader.max_depth = MAX_DEPTH
     try:
-        config = reader.load(text)
+        config = from_yaml(text, MAX_DEPTH)
         _check_size(config)
         config = json.loads(json.dumps(config))  # plain data alone, with the halves of a JSON-escaped emoji joined
     except MaxDepthExceededError as error:
