@@ -30,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in (*HELP, "--version"):
         print(f"rlvr-lightning {__version__}" if name == "--version" else usage.overview())
         return 0
-    if name == "fit" and any(argument in HELP for argument in arguments):
-        print(usage.FIT)
+    if name in usage.COMMANDS and any(argument in HELP for argument in arguments):
+        print(usage.help_file(name).read_text(encoding="utf-8"), end="")
         return 0
     arguments = ["--help" if argument == "--help_all" else argument for argument in arguments]
     try:
@@ -94,7 +94,12 @@ def _quiet() -> None:
         log.setLevel(logging.INFO)
         log.propagate = False
     if not os.environ.get("RLVR_DEBUG"):
+        from jsonargparse._deprecated import JsonargparseDeprecationWarning  # it has no public name
+
         warnings.simplefilter("ignore")
+        warnings.simplefilter(
+            "default", JsonargparseDeprecationWarning
+        )  # settings that its next release reads otherwise
         for name in "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY":
             os.environ.setdefault(name, "error")
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

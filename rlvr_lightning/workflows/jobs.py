@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from rlvr_lightning.callbacks.saving import SIGNALS
+from rlvr_lightning.configs.yaml_text import to_yaml
 from rlvr_lightning.files import write_text
 from rlvr_lightning.runs.folder import MODEL
 from rlvr_lightning.workflows.collecting import collect_as_set
@@ -22,7 +22,7 @@ from rlvr_lightning.workflows.initializing import Size, init_model
 from rlvr_lightning.workflows.overrides import switches_and_values
 from rlvr_lightning.workflows.settings import Settings
 from rlvr_lightning.workflows.stages import Stage
-from rlvr_lightning.workflows.validating import validate
+from rlvr_lightning.workflows.validating import validate_as_set
 
 OUTPUTS = {"init-model": MODEL, "collect": "conversations.jsonl", "fit": "run", "export": "export"}
 
@@ -43,7 +43,7 @@ class Job:
             flags = dict(config)
         else:
             file = folder / f"{stage.name}.yaml"
-            write_text(file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            write_text(file, to_yaml(config))
             flags = {"config": file}
         flags |= {"output": self.output, "ckpt_path": self.ckpt_path, "trust_checkpoint": self.trusted}
         self.arguments = [stage.command, *switches_and_values(flags)]
@@ -64,9 +64,9 @@ class Job:
         if self.command == "export":
             return export(str(self.ckpt_path), self.output, trust_checkpoint=self.trusted, **self.config)
         if self.command == "fit":
-            return fit(Settings("fit", [self.config], self.ckpt_path, self.trusted, run_folder=self.output))
+            return fit(self.config, self.ckpt_path, self.output, self.trusted)
         if self.command in ("validate", "test"):
-            return validate(Settings(self.command, [self.config], self.ckpt_path, self.trusted))
+            return validate_as_set(Settings(self.command, [self.config], self.ckpt_path, self.trusted))
         settings = Settings(self.command, [self.config, {"output": self.output}], self.ckpt_path, self.trusted)
         if self.command == "collect":
             return collect_as_set(settings)
