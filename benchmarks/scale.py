@@ -1,4 +1,4 @@
-"""An ESTIMATE of where a step's time goes for a 7B model on H100s. It measures nothing: see docs/vllm.md.
+"""An ESTIMATE of where a step's time goes for a 7B model on H100s. It measures nothing: see README.md here.
 
 python benchmarks/scale.py
 """

@@ -1,5 +1,5 @@
 # GiGPO on Tic-Tac-Toe. A move is also compared with the group's other moves from the same board.
-# A starting point: give it a model that knows the format, as --model.model_name_or_path. docs/algorithms.md has scores.
+# A starting point: give it a model that knows the format, as --model.model_name_or_path. See benchmarks/README.md.
 model:
   class_path: rlvr_lightning.modules.GiGPO
   init_args:

@@ -1,5 +1,5 @@
 # PPO on Tic-Tac-Toe. A value head gives each token its baseline, so each game has a task of its own.
-# A starting point: give it a model that knows the format, as --model.model_name_or_path. docs/algorithms.md has scores.
+# A starting point: give it a model that knows the format, as --model.model_name_or_path. See benchmarks/README.md.
 model:
   class_path: rlvr_lightning.modules.PPO
   init_args:

@@ -1,4 +1,4 @@
-# tictactoe_pocket.yaml with PPO in the place of CISPO, and half the episodes. docs/algorithms.md compares the two.
+# tictactoe_pocket.yaml with PPO in the place of CISPO, and half the episodes. benchmarks/README.md compares the two.
 # Run it with: rlvr-lightning pipeline --config tictactoe_pocket_ppo.yaml --output runs/pocket_ppo
 stages:
   base:

@@ -1,5 +1,5 @@
 # TreeCredit on Tic-Tac-Toe. A move is compared with the others at the same node of the group's tree.
-# A starting point: give it a model that knows the format, as --model.model_name_or_path. docs/algorithms.md has scores.
+# A starting point: give it a model that knows the format, as --model.model_name_or_path. See benchmarks/README.md.
 model:
   class_path: rlvr_lightning.modules.TreeCredit
   init_args:

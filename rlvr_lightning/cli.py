@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {printable(masked(message))}", file=sys.stderr)
         return 2
     finally:
-        if runner := sys.modules.get("rlvr_lightning.environments.workers.runner"):
+        if runner := sys.modules.get("rlvr_lightning.execution.workers.runner"):
             runner.close_all_workers()
 
 

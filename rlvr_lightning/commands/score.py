@@ -5,7 +5,7 @@ import json
 from rlvr_lightning.commands.parsing import settings_of
 from rlvr_lightning.commands.printing import print_scores
 from rlvr_lightning.workflows import score
-from rlvr_lightning.workflows.loading import find_dev_set
+from rlvr_lightning.workflows.restoring import find_dev_set
 
 
 def main(argv: list[str]) -> None:

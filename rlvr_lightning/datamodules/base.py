@@ -20,11 +20,11 @@ from rlvr_lightning.environments import Environment, Episode, Mix, Task
 from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.bookkeeping import bookkeeping_columns, key_of
 from rlvr_lightning.environments.cells import AnyCase, row_id
-from rlvr_lightning.environments.digests import digest_of
-from rlvr_lightning.environments.failures import Failure
-from rlvr_lightning.environments.lanes import call_within
 from rlvr_lightning.environments.mix import PART
 from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.execution.digests import digest_of
+from rlvr_lightning.execution.failures import Failure
+from rlvr_lightning.execution.lanes import call_within
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.scoring import runners_of
 from rlvr_lightning.seeds import seeded

@@ -20,8 +20,8 @@ from rlvr_lightning.environments import Task
 from rlvr_lightning.environments.adapters.trl import FactoryPrompts
 from rlvr_lightning.environments.cells import AnyCase, free_id
 from rlvr_lightning.environments.prompt import TIME_LIMIT, Prompts, ToolPrompts
-from rlvr_lightning.environments.user_code import Named
 from rlvr_lightning.errors import UserError, import_extra, require
+from rlvr_lightning.execution.user_code import Named
 
 if TYPE_CHECKING:
     RewardEntry = Any

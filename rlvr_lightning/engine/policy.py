@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlvr_lightning.engine import probe
+from rlvr_lightning.engine.log_probs import Batch, Trace, plain_batches, plain_log_probs
 from rlvr_lightning.engine.rotary import switch_length
 from rlvr_lightning.engine.samplers import PlainSampler, Sampler, SamplerSettings, TreeSampler
-from rlvr_lightning.engine.scoring import Batch, Trace, plain_batches, plain_log_probs
+from rlvr_lightning.engine.tree.log_probs import close, tree_log_probs
 from rlvr_lightning.engine.tree.passes import ALL, TreeBatch, tree_batches
-from rlvr_lightning.engine.tree.scoring import close, tree_log_probs
 from rlvr_lightning.errors import log
 
 

@@ -13,14 +13,14 @@ from transformers import PreTrainedModel
 
 from rlvr_lightning.engine.head import LogitTransform
 from rlvr_lightning.engine.loading import context_length
+from rlvr_lightning.engine.log_probs import Span, Trace, plain_log_probs
 from rlvr_lightning.engine.rotary import NEVER, switch_length
 from rlvr_lightning.engine.samplers import Request, SamplerSettings, TreeSampler
-from rlvr_lightning.engine.scoring import Span, Trace, plain_log_probs
 from rlvr_lightning.engine.tree import Ids, layers
 from rlvr_lightning.engine.tree.attention import AttentionParams
-from rlvr_lightning.engine.tree.branches import PrefillWalk
+from rlvr_lightning.engine.tree.log_probs import OpenPasses, close, tree_log_probs
 from rlvr_lightning.engine.tree.passes import ALL, tree_batches
-from rlvr_lightning.engine.tree.scoring import OpenPasses, close, tree_log_probs
+from rlvr_lightning.engine.tree.prefill import PrefillWalk
 from rlvr_lightning.engine.tree.walk import Unsupported, hidden_states
 from rlvr_lightning.engine.vision import tower_parameters
 from rlvr_lightning.errors import brief, is_out_of_memory, log

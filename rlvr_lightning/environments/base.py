@@ -9,13 +9,13 @@ from enum import StrEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from rlvr_lightning.environments.background import then
-from rlvr_lightning.environments.digests import ARGUMENTS, digest_of_call
 from rlvr_lightning.environments.messages import Message as Message
 from rlvr_lightning.errors import UserError, described, require
+from rlvr_lightning.execution.background import then
+from rlvr_lightning.execution.digests import ARGUMENTS, digest_of_call
 
 if TYPE_CHECKING:
-    from rlvr_lightning.environments.workers.runner import Runner
+    from rlvr_lightning.execution.workers.runner import Runner
 
 WORLD_TURNS = 100
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlvr_lightning.environments import failures
 from rlvr_lightning.environments.base import Episode
-from rlvr_lightning.environments.failures import Died, Failure, Lost, Overtime, Unattributed
+from rlvr_lightning.execution.failures import Died, Failure, Lost, Overtime, Unattributed
 
 TRIAL = 10  # episodes, tried one by one. If all of them hang or meet an outage, the others are spared.
 MAX_LOSSES = 1000  # times that a call is made again after its process was lost. Each reply that hangs may cost it one.

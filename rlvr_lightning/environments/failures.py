@@ -1,74 +1,13 @@
-"""What it means when the user's code fails on an episode."""
+"""What it means for an episode when the user's code fails on it."""
 
-import errno
-import traceback
-from collections.abc import Iterator, Sequence
-from pathlib import PurePath
-from subprocess import CalledProcessError
+from collections.abc import Sequence
 
 from rlvr_lightning.environments.base import Episode, Outcome
-from rlvr_lightning.errors import UserError, described, printable
+from rlvr_lightning.errors import UserError, printable
+from rlvr_lightning.execution.failures import Failure, Lost, Overtime, Unattributed
 from rlvr_lightning.privacy.keys import masked
 
 BACK_OFF = (0.5, 2.0, 8.0)  # seconds before each new try, after a service has failed
-
-# By name, since none of these libraries need be installed: httpx, requests, urllib3, aiohttp, openai and others.
-_OUTAGES = frozenset(
-    """
-    ConnectionError NetworkError TransportError RemoteProtocolError ConnectTimeout ReadTimeout WriteTimeout PoolTimeout
-    ChunkedEncodingError MaxRetryError ReadTimeoutError IncompleteRead gaierror SSLEOFError ClientConnectionError
-    ClientPayloadError APIConnectionError RateLimitError InternalServerError ServiceUnavailable ServiceUnavailableError
-    ResourceExhausted ConnectionClosed EndpointConnectionError InfraError
-    """.split()  # noqa: SIM905
-)
-_NOT_THE_REPLYS_FAULT = (401, 402, 403, 408, 429)  # HTTP statuses, besides those from 500
-_UNREACHABLE = (errno.ETIMEDOUT, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-
-
-class Failure(Exception):
-    """A call of the user's code has failed. The message finishes a sentence about the function."""
-
-    def __init__(self, message: str, details: str = "", is_outage: bool = False, text: str = "") -> None:
-        super().__init__(message)
-        self.details = details  # the traceback
-        self.is_outage = is_outage
-        self.text = text  # the exception alone, as a model is told of it
-
-    @property
-    def cause(self) -> str:
-        """The message as a clause that can stand alone."""
-        message = str(self)
-        if message.startswith("failed ("):
-            return message.removeprefix("failed (").removesuffix(")")
-        return message.removeprefix("raised ") if message.startswith("raised ") else f"it {message}"
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, Failure):
-            return error
-        message = f"failed ({error})" if isinstance(error, UserError) else f"raised {described(error)}"
-        details = "".join(traceback.format_exception(error))
-        return cls(message, details, is_outage(error), f"{type(error).__name__}: {error}")
-
-
-class Overtime(Failure):
-    """It did not return within the time limit."""
-
-    @classmethod
-    def after(cls, seconds: float | None) -> "Overtime":
-        return cls(f"did not finish in {seconds:g} s")
-
-
-class Died(Failure):
-    """Its process ended, with no other call under way."""
-
-
-class Lost(Failure):
-    """Its process ended, perhaps through another call's fault."""
-
-
-class Unattributed(Failure):
-    """A call on several episodes has failed, and nothing shows that this one's reply is the cause."""
 
 
 class EpisodeError(UserError):
@@ -103,39 +42,3 @@ def outcome_of(failure: Failure) -> Outcome:
 def tasks_of(episodes: Sequence[Episode]) -> str:
     names = list(dict.fromkeys(str(episode.task.get("id")) for episode in episodes))
     return f"task {names[0]}" if len(names) == 1 else f"the batch of {len(names)} tasks that starts with {names[0]}"
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether something that the code depends on has failed: a lost connection, a 429 or a 5xx."""
-    for cause in _causes(error):
-        if (status := _status_of(cause)) is not None:
-            return status >= 500 or status in _NOT_THE_REPLYS_FAULT
-        if isinstance(cause, BrokenPipeError | CalledProcessError):  # a program that a reply has ended
-            return False
-        if getattr(cause, "errno", None) in _UNREACHABLE or _is_socket_timeout(cause):
-            return True
-        names = {kind.__name__ for kind in type(cause).__mro__}
-        if names & _OUTAGES and "UnsupportedProtocol" not in names:
-            return True
-    return False
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
-        error = inner or error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-
-
-def _status_of(error: BaseException) -> int | None:
-    places = [(error, "status_code"), (error, "status"), (getattr(error, "response", None), "status_code")]
-    statuses = (getattr(holder, name, None) for holder, name in places)
-    return next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None)
-
-
-def _is_socket_timeout(error: BaseException) -> bool:
-    """A checker's own alarm raises TimeoutError too, and that is the reply's doing."""
-    files = {PurePath(frame.f_code.co_filename).name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return isinstance(error, TimeoutError) and bool(files & {"socket.py", "ssl.py", "client_reqrep.py"})

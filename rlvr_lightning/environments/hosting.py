@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlvr_lightning.environments.background import resolved, then
-from rlvr_lightning.environments.digests import digest_of
 from rlvr_lightning.environments.media import refuse_media
 from rlvr_lightning.environments.rewards.calling import Needs, Sample
-from rlvr_lightning.environments.rewards.loading import READY_MADE, load_rewards
-from rlvr_lightning.environments.sandbox import READY_MADE_TOOLS
-from rlvr_lightning.environments.user_code import UserCode, cause_of
-from rlvr_lightning.environments.workers.runner import Runner
+from rlvr_lightning.environments.rewards.registry import READY_MADE, load_rewards
 from rlvr_lightning.errors import UserError, brief, require
+from rlvr_lightning.execution.background import resolved, then
+from rlvr_lightning.execution.digests import digest_of
+from rlvr_lightning.execution.sandbox import READY_MADE_TOOLS
+from rlvr_lightning.execution.user_code import UserCode, cause_of
+from rlvr_lightning.execution.workers.runner import Runner
 
 NOT_TOOLS = ("reset", "get_reward", "close")
 

@@ -8,15 +8,16 @@ from typing import Any
 from rlvr_lightning.environments.base import Environment, Episode, Message, Outcome, Score, Task, Turn, World
 from rlvr_lightning.environments.blame import Batch, Judging
 from rlvr_lightning.environments.cells import AnyCase, column_name, find_column
-from rlvr_lightning.environments.failures import Died, EpisodeError, Failure, Lost, Overtime, outcome_of, tasks_of
+from rlvr_lightning.environments.failures import EpisodeError, outcome_of, tasks_of
 from rlvr_lightning.environments.hosting import Functions
 from rlvr_lightning.environments.media import refuse_media_columns
 from rlvr_lightning.environments.messages import EMPTY, holds_messages, is_prefilled, read_messages
 from rlvr_lightning.environments.rewards.calling import Needs, Result, Sample
 from rlvr_lightning.environments.tools import MAX_TURNS, Toolbox, ToolWorld
-from rlvr_lightning.environments.workers.pool import Home
-from rlvr_lightning.environments.workers.runner import Runner
 from rlvr_lightning.errors import UserError, log, printable, require
+from rlvr_lightning.execution.failures import Died, Failure, Lost, Overtime
+from rlvr_lightning.execution.workers.pool import Home
+from rlvr_lightning.execution.workers.runner import Runner
 from rlvr_lightning.privacy.keys import remember_keys
 from rlvr_lightning.privacy.variables import VARIABLE, expanded, map_values
 

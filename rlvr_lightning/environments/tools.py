@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from rlvr_lightning.environments.base import Environment, Feedback, Message, Task, Workload, World
-from rlvr_lightning.environments.failures import Died, Failure, Lost, Overtime
 from rlvr_lightning.environments.hosting import Functions, cut
-from rlvr_lightning.environments.lanes import current_clock
-from rlvr_lightning.environments.user_code import Named
-from rlvr_lightning.environments.workers.pool import Home
-from rlvr_lightning.environments.workers.runner import Runner
 from rlvr_lightning.errors import printable, require
+from rlvr_lightning.execution.failures import Died, Failure, Lost, Overtime
+from rlvr_lightning.execution.lanes import current_clock
+from rlvr_lightning.execution.user_code import Named
+from rlvr_lightning.execution.workers.pool import Home
+from rlvr_lightning.execution.workers.runner import Runner
 from rlvr_lightning.privacy.keys import masked
 
 MAX_TURNS = 8

@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from torch.nn.modules.module import _IncompatibleKeys
 
 from rlvr_lightning.changes import execution, tuning
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.engine import adapters, blueprint, loading, sharding
 from rlvr_lightning.engine.budget import Budget, budget_of
@@ -28,7 +29,6 @@ from rlvr_lightning.modules.policy_loader import ModelSpec, Use, carry_over, loa
 from rlvr_lightning.modules.strategy import AbortOnFailure, FullySharded, hide_from_ddp
 from rlvr_lightning.privacy.keys import holds_key
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.evaluation import Evaluation, evaluate, sample_pass_at_k
 from rlvr_lightning.rollout.rollouts import ModelPlayer, Rollouts, SamplingParams
 from rlvr_lightning.rollout.watch import FailureWatch

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.engine import adapters, allocator, blueprint, loading, vision
 from rlvr_lightning.engine.fingerprints import require_same_weights, weights_digest
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.ranks import from_all_ranks
 from rlvr_lightning.engine.tree.walk import checkpoint_layers
 from rlvr_lightning.errors import require
-from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.runs.record import RunRecord
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rlvr_lightning.engine.scoring import Span, Trace, plain_lengths
+from rlvr_lightning.engine.log_probs import Span, Trace, plain_lengths
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout.metrics import means
 from rlvr_lightning.rollout.outcomes import VERDICTS, counts

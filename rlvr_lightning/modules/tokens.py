@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlvr_lightning.engine.log_probs import Batch
 from rlvr_lightning.engine.ranks import from_all_ranks
-from rlvr_lightning.engine.scoring import Batch
 from rlvr_lightning.modules.step import CreditedEpisode
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite

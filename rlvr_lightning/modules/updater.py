@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rlvr_lightning.engine.log_probs import Batch, Span, Trace
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.ranks import from_all_ranks, own_share, world_size
-from rlvr_lightning.engine.scoring import Batch, Span, Trace
 from rlvr_lightning.engine.sharding import gathered, local
 from rlvr_lightning.errors import log, require
 from rlvr_lightning.modules.step import OptimizerStep

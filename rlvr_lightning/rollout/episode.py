@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlvr_lightning.environments import Environment, Episode, Feedback, Message, Outcome, Score, Turn, World, failures
-from rlvr_lightning.environments.background import in_background, resolved
 from rlvr_lightning.environments.base import StatelessWorld, has_worlds
 from rlvr_lightning.environments.blame import MAX_LOSSES
 from rlvr_lightning.environments.call_format import parse_reply
-from rlvr_lightning.environments.failures import Died, EpisodeError, Lost
+from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.environments.hosting import cut
-from rlvr_lightning.environments.lanes import Clock, Lane, call_in_place, has_alarm
 from rlvr_lightning.environments.messages import ROLES, read_messages, read_tools, with_reply, with_tools
 from rlvr_lightning.environments.tools import ToolWorld
 from rlvr_lightning.errors import RunStopped, UserError, require
+from rlvr_lightning.execution.background import in_background, resolved
+from rlvr_lightning.execution.failures import Died, Lost
+from rlvr_lightning.execution.lanes import Clock, Lane, call_in_place, has_alarm
 from rlvr_lightning.rollout import scoring
 from rlvr_lightning.rollout.limits import Limits
 

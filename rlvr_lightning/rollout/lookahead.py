@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.environments import Task
-from rlvr_lightning.environments.lanes import Lane
+from rlvr_lightning.execution.lanes import Lane
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.loop import CLOSING_SECONDS
 

@@ -11,10 +11,11 @@ from concurrent.futures import CancelledError, Future, wait
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rlvr_lightning.environments import Environment, Episode, Message, Task, watchdog
-from rlvr_lightning.environments.failures import Overtime
-from rlvr_lightning.environments.lanes import Clock
+from rlvr_lightning.environments import Environment, Episode, Message, Task
 from rlvr_lightning.errors import UserError
+from rlvr_lightning.execution import watchdog
+from rlvr_lightning.execution.failures import Overtime
+from rlvr_lightning.execution.lanes import Clock
 from rlvr_lightning.rollout import scoring
 from rlvr_lightning.rollout.episode import Call, EpisodeRun, NextTurn
 from rlvr_lightning.rollout.limits import OPEN_WORLDS, Limits

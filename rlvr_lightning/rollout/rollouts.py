@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.engine import sharding
 from rlvr_lightning.engine.budget import Budget
 from rlvr_lightning.engine.policy import Policy
@@ -28,7 +29,6 @@ from rlvr_lightning.engine.servers.pool import ServerPool
 from rlvr_lightning.environments import Environment, Episode, Message, Task, Turn
 from rlvr_lightning.errors import UserError, brief, log, memory_advice, require
 from rlvr_lightning.rollout import loop, scoring
-from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.limits import Limits
 from rlvr_lightning.rollout.lookahead import Lookahead
 from rlvr_lightning.rollout.players import Answer, Desk, Player, seen

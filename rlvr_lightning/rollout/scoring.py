@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any
 
 from rlvr_lightning.environments import Environment, Episode, Mix, Outcome, Score
-from rlvr_lightning.environments.background import then
 from rlvr_lightning.environments.base import as_score
 from rlvr_lightning.environments.blame import Batch, Judging
-from rlvr_lightning.environments.failures import EpisodeError, Failure
+from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.environments.mix import labelled, parts_of
 from rlvr_lightning.environments.prompt import Prompts, Verdict
-from rlvr_lightning.environments.workers.runner import Runner
 from rlvr_lightning.errors import UserError, log, printable, require
+from rlvr_lightning.execution.background import then
+from rlvr_lightning.execution.failures import Failure
+from rlvr_lightning.execution.workers.runner import Runner
 from rlvr_lightning.rollout.limits import OPEN_WORLDS, Limits
 
 SCORER = "_scorer"  # where an environment keeps the Runner of its `score`

@@ -4,10 +4,10 @@ from rlvr_lightning.workflows.checking import check
 from rlvr_lightning.workflows.collecting import collect
 from rlvr_lightning.workflows.exporting import export
 from rlvr_lightning.workflows.fitting import fit
-from rlvr_lightning.workflows.loading import load
 from rlvr_lightning.workflows.pipelines import pipeline
 from rlvr_lightning.workflows.predicting import predict
-from rlvr_lightning.workflows.scoring import score
+from rlvr_lightning.workflows.rescoring import score
+from rlvr_lightning.workflows.restoring import load
 from rlvr_lightning.workflows.validating import validate
 
 __all__ = ["check", "collect", "export", "fit", "load", "pipeline", "predict", "score", "validate"]

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import chain
 
 from rlvr_lightning.datamodules import ConversationDataModule, EnvironmentDataModule
-from rlvr_lightning.engine.scoring import Trace
+from rlvr_lightning.engine.log_probs import Trace
 from rlvr_lightning.environments import Episode, Mix, Outcome, Score, Task
 from rlvr_lightning.environments.base import has_worlds
 from rlvr_lightning.environments.messages import transcript
 from rlvr_lightning.errors import printable, require
 from rlvr_lightning.modules import PolicyGradient
+from rlvr_lightning.modules.algorithms.sft import trace_of_conversation
 from rlvr_lightning.modules.model import ModelModule
-from rlvr_lightning.modules.sft import trace_of_conversation
 from rlvr_lightning.modules.step import Group, episodes_of, equal_rewards
 from rlvr_lightning.rollout import loop, scoring
 from rlvr_lightning.rollout.metrics import means
@@ -22,8 +22,8 @@ from rlvr_lightning.rollout.outcomes import for_training
 from rlvr_lightning.rollout.players import seen
 from rlvr_lightning.rollout.watch import MEANINGS, FailureWatch
 from rlvr_lightning.seeds import derive, seeded
-from rlvr_lightning.workflows.loading import evaluation_limit, load_weights
-from rlvr_lightning.workflows.own_answers import unearnable
+from rlvr_lightning.workflows.answer_check import unearnable
+from rlvr_lightning.workflows.restoring import evaluation_limit, load_weights
 
 MEASURED = 500  # prompts of each split whose tokens are counted
 GENERATED = 32  # fewer of those that have to be made, since a generator can be slow

@@ -18,8 +18,8 @@ from rlvr_lightning.rollout.collect import Collected, Filter
 from rlvr_lightning.rollout.players import Player, SolverPlayer
 from rlvr_lightning.runs.checkpoints import plain_values, spec_of
 from rlvr_lightning.seeds import derive
-from rlvr_lightning.workflows.loading import load_weights, playing
 from rlvr_lightning.workflows.players import other_player, player_name
+from rlvr_lightning.workflows.restoring import load_weights, playing
 from rlvr_lightning.workflows.settings import Settings
 
 GENERATED_COUNT = 200

@@ -11,7 +11,7 @@ from rlvr_lightning.callbacks import Checkpoints, GreedyEval
 from rlvr_lightning.errors import require
 from rlvr_lightning.modules.model import ours
 from rlvr_lightning.runs.folder import LAST, best_or_last
-from rlvr_lightning.workflows.carrying_on import require_same_run
+from rlvr_lightning.workflows.resuming import require_same_run
 from rlvr_lightning.workflows.running import callback_of, running, write_config
 from rlvr_lightning.workflows.settings import Config, Settings, settings_of_call
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import import_extra, require
-from rlvr_lightning.workflows.loading import evaluation_limit, find_dev_set, load_weights
+from rlvr_lightning.workflows.restoring import evaluation_limit, find_dev_set, load_weights
 from rlvr_lightning.workflows.settings import Settings
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ from rlvr_lightning.meters import meter
 from rlvr_lightning.modules.model import ModelModule
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.seeds import derive
-from rlvr_lightning.workflows.loading import evaluation_limit, playing
+from rlvr_lightning.workflows.restoring import evaluation_limit, playing
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from rlvr_lightning.meters import meter
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.evaluation import evaluate
 from rlvr_lightning.runs.folder import DIGESTS, new_folder
-from rlvr_lightning.workflows.loading import find_dev_set
 from rlvr_lightning.workflows.players import other_player, player_name
+from rlvr_lightning.workflows.restoring import find_dev_set
 from rlvr_lightning.workflows.running import callback_of, running, write_config
 from rlvr_lightning.workflows.settings import Config, Settings, settings_of_call
 

@@ -6,7 +6,7 @@ import torch
 from tiny import relative_gap
 
 from rlvr_lightning.datamodules import CountdownDataModule
-from rlvr_lightning.engine.scoring import Span
+from rlvr_lightning.engine.log_probs import Span
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.modules import GRPO
 from rlvr_lightning.rollout import loop

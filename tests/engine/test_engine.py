@@ -11,9 +11,9 @@ from scipy.stats import chisquare
 from tiny import make_model, relative_gap
 
 from rlvr_lightning.engine import head
+from rlvr_lightning.engine.log_probs import Span
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import Request, decoder
-from rlvr_lightning.engine.scoring import Span
 from rlvr_lightning.engine.tree import blocks, walk
 
 

@@ -8,9 +8,9 @@ from engines import DEVICES, forest, ids, sample
 from tiny import make_model, relative_gap
 
 from rlvr_lightning.engine.adapters import add_lora
+from rlvr_lightning.engine.log_probs import Span
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import Request, weights
-from rlvr_lightning.engine.scoring import Span
 
 REQUESTS = [Request(ids(random.Random(seed % 3), 4 + seed % 3), 5 + 3 * seed, seed) for seed in range(8)]
 

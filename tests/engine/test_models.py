@@ -15,13 +15,13 @@ from tiny import CHATML, DECODER, GEMMA, QWEN3_5, make_model, make_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rlvr_lightning import UserError
+from rlvr_lightning.chat import template
 from rlvr_lightning.configs import find_config
 from rlvr_lightning.engine.adapters import add_lora
 from rlvr_lightning.engine.budget import GIB, gpu_budget
 from rlvr_lightning.engine.loading import load_model
 from rlvr_lightning.engine.samplers import PlainSampler
 from rlvr_lightning.modules import GRPO, strategy
-from rlvr_lightning.rollout import template
 from rlvr_lightning.runs.checkpoints import read_checkpoint
 
 EYE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -10,7 +10,9 @@ from transformers.models.qwen2 import modeling_qwen2
 
 from rlvr_lightning.engine import head, probe
 from rlvr_lightning.engine.adapters import add_lora
-from rlvr_lightning.engine.tree import attention, layers, rows, scoring
+from rlvr_lightning.engine.tree import attention, layers
+from rlvr_lightning.engine.tree import decode as rows
+from rlvr_lightning.engine.tree import log_probs as scoring
 
 
 def problem(model, bf16=False):

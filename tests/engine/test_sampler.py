@@ -15,12 +15,12 @@ from tiny import Letters, make_tokenizer
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlvr_lightning import UserError
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.engine.samplers import Request, Truncation, cache, decoder, runners
 from rlvr_lightning.engine.samplers.draws import truncated
-from rlvr_lightning.engine.tree.rows import Tables
+from rlvr_lightning.engine.tree.decode import Tables
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.rollouts import ModelPlayer
 
 REQUESTS = [Request(ids(random.Random(seed % 3), 4 + seed % 3), 5 + 3 * seed, seed) for seed in range(8)]

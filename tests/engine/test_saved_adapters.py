@@ -12,7 +12,7 @@ from tiny import make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from rlvr_lightning.workflows import load
-from rlvr_lightning.workflows.loading import load_weights
+from rlvr_lightning.workflows.restoring import load_weights
 
 pytestmark = pytest.mark.slow
 OWN_TEMPLATE = "{% for m in messages %}<plum>{{ m.content }}<|im_end|>{% endfor %}<pear>"

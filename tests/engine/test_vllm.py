@@ -14,8 +14,8 @@ import torch
 from processes import Process, command, two_ranks
 from small_runs import lines, recipe
 
+from rlvr_lightning.engine.log_probs import Span
 from rlvr_lightning.engine.samplers import Request, Truncation
-from rlvr_lightning.engine.scoring import Span
 from rlvr_lightning.engine.servers.client import Server
 from rlvr_lightning.engine.servers.launching import OwnServer, serve_command
 from rlvr_lightning.engine.servers.options import ServerOptions

@@ -18,12 +18,12 @@ from small_runs import lines, recipe
 from tiny import make_tokenizer
 
 from rlvr_lightning import UserError
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.datamodules import EnvironmentDataModule, PromptDataModule
 from rlvr_lightning.environments import Episode, call_text
 from rlvr_lightning.environments.adapters import Agent, OpenEnv, TextArena, Verifiers
 from rlvr_lightning.environments.adapters.gateway import MAX_REQUEST_BYTES, gateway
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.chat import Chat
 
 pytestmark = pytest.mark.slow
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from scripted import Says, play, play_texts
 from tiny import make_tokenizer
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.datamodules import PromptDataModule
 from rlvr_lightning.environments import Episode, Turn, call_text
 from rlvr_lightning.environments.calculator import calculate
 from rlvr_lightning.environments.prompt import Prompts
 from rlvr_lightning.environments.rewards.answers import final_answer
-from rlvr_lightning.rollout.chat import Chat
 
 REWARDS = ["exact_match", "number", "math_verify"]
 

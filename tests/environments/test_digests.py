@@ -9,7 +9,7 @@ from own_task import write
 from tiny import Letters
 
 from rlvr_lightning.datamodules import EnvironmentDataModule, PromptDataModule
-from rlvr_lightning.environments.digests import digest_of
+from rlvr_lightning.execution.digests import digest_of
 
 
 def digest(function, **args):

@@ -8,8 +8,8 @@ import pytest
 from scripted import Says, play
 from tiny import make_tokenizer
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.environments.prompt import Prompts
-from rlvr_lightning.rollout.chat import Chat
 
 
 def earned(reward, reply, **row):

@@ -13,7 +13,7 @@ from tiny import Letters
 from rlvr_lightning import UserError
 from rlvr_lightning.datamodules import EnvironmentDataModule, PromptDataModule
 from rlvr_lightning.environments import Countdown, Episode, Mix, TicTacToe, ToolEnvironment, call_text
-from rlvr_lightning.environments.sandbox import Sandbox
+from rlvr_lightning.execution.sandbox import Sandbox
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.evaluation import evaluate
 from rlvr_lightning.rollout.players import SolverPlayer

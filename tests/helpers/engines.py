@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlvr_lightning.engine.loading import load_model
+from rlvr_lightning.engine.log_probs import Span
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers import SamplerSettings, TreeSampler
 from rlvr_lightning.engine.samplers.runners import GraphRunner, Runner
-from rlvr_lightning.engine.scoring import Span
-from rlvr_lightning.engine.tree import rows
+from rlvr_lightning.engine.tree import decode as rows
 
 FAMILIES = ["qwen2", "gpt2", "lfm2", "sliding", "llama3", "qwen3", "qwen3_moe", "qwen3_5"]
 FAMILIES += ["gemma2", "gemma3", "granite", "gpt_oss", "phi"]

@@ -17,7 +17,7 @@ from rlvr_lightning import UserError
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.environments import Environment, Episode, Feedback, Score, TicTacToe, Turn, World
 from rlvr_lightning.modules import GRPO, PPO, Distill, GiGPO, TreeCredit, discounted, rewards_by_turn
-from rlvr_lightning.modules.forks import Origin, fork_advantages
+from rlvr_lightning.modules.algorithms.forks import Origin, fork_advantages
 from rlvr_lightning.modules.step import episodes_of
 from rlvr_lightning.rollout import loop
 from rlvr_lightning.rollout.players import SolverPlayer

@@ -1,11 +1,11 @@
 import pytest
 from tiny import CHATML, Letters, make_tokenizer
 
+from rlvr_lightning.chat.chat import Chat
+from rlvr_lightning.engine.log_probs import Span, plain_lengths
 from rlvr_lightning.engine.samplers import Sample
-from rlvr_lightning.engine.scoring import Span, plain_lengths
 from rlvr_lightning.environments import Countdown, Episode
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.chat import Chat
 from rlvr_lightning.rollout.rollouts import ModelPlayer, SamplingParams
 
 STRIPS_THINKING = CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")

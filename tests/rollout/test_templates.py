@@ -10,9 +10,9 @@ from scripted import Says, ThreeTurns, play
 from tiny import CHATML, make_tokenizer
 
 from rlvr_lightning import UserError
-from rlvr_lightning.engine.scoring import Span
+from rlvr_lightning.chat.chat import Chat
+from rlvr_lightning.engine.log_probs import Span
 from rlvr_lightning.environments import ToolEnvironment
-from rlvr_lightning.rollout.chat import Chat
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

@@ -17,7 +17,7 @@ from rlvr_lightning.commands.parsing import settings_of
 from rlvr_lightning.runs.checkpoints import read_checkpoint
 from rlvr_lightning.runs.export import export
 from rlvr_lightning.runs.migrations import KEY
-from rlvr_lightning.workflows.loading import load_weights
+from rlvr_lightning.workflows.restoring import load_weights
 
 RUN, IDS = Path("runs/fit-1"), torch.arange(5, 25)[None]
 load = AutoModelForCausalLM.from_pretrained

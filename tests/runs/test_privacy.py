@@ -11,7 +11,7 @@ from sharing import succeeds
 from small_runs import lines
 
 from rlvr_lightning import datamodules, modules
-from rlvr_lightning.environments.rewards.loading import READY_MADE
+from rlvr_lightning.environments.rewards.registry import READY_MADE
 from rlvr_lightning.privacy import sharing
 from rlvr_lightning.privacy.keys import masked
 from rlvr_lightning.privacy.variables import without_keys

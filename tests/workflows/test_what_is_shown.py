@@ -7,8 +7,8 @@ import foreign
 from small_runs import lines, recipe
 from tiny import Letters
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.environments import Feedback, World, call_text
-from rlvr_lightning.rollout.chat import Chat
 
 
 def write(name, rows):

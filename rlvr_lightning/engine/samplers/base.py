@@ -27,7 +27,7 @@ NO_TRUNCATION = Truncation()
 
 
 class Request(NamedTuple):
-    """The reply depends on this and the weights alone, up to rounding."""
+    """With our own samplers, the reply depends on this and the weights alone, up to rounding."""
 
     context: Ids
     limit: int  # of new tokens, at least 1

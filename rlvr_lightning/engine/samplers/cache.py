@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from rlvr_lightning.engine.rotary import switch_length
 from rlvr_lightning.engine.tree import Tree
 from rlvr_lightning.engine.tree.attention import AttentionParams
-from rlvr_lightning.engine.tree.branches import PrefillWalk
+from rlvr_lightning.engine.tree.prefill import PrefillWalk
 from rlvr_lightning.engine.tree.subtree import Subtree
 from rlvr_lightning.engine.tree.walk import hidden_states
 

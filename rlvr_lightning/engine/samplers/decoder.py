@@ -11,8 +11,8 @@ from rlvr_lightning.engine.head import LogitTransform
 from rlvr_lightning.engine.samplers.cache import Cache, CachedPast
 from rlvr_lightning.engine.samplers.runners import Runner
 from rlvr_lightning.engine.samplers.weights import SamplingModel
-from rlvr_lightning.engine.tree.branches import PrefillWalk
-from rlvr_lightning.engine.tree.rows import DecodeWalk, Tables, tables_of
+from rlvr_lightning.engine.tree.decode import DecodeWalk, Tables, tables_of
+from rlvr_lightning.engine.tree.prefill import PrefillWalk
 from rlvr_lightning.engine.tree.subtree import Subtree
 from rlvr_lightning.engine.tree.walk import hidden_states
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlvr_lightning.engine.tree.rows import DecodeWalk, Tables
+from rlvr_lightning.engine.tree.decode import DecodeWalk, Tables
 from rlvr_lightning.engine.tree.walk import decoder_layers, text_decoder
 from rlvr_lightning.errors import brief, is_out_of_memory, log
 

@@ -20,7 +20,7 @@ from rlvr_lightning.engine.tree import Ids
 from rlvr_lightning.errors import UserError
 
 HEADROOM = 16  # positions that a full cache makes room for at once, so that it does not fill again at the next
-# Drafts fill a position up to this many rows, which cost little more than reading the weights. See docs/performance.md.
+# Drafts fill a position up to this many rows, which cost about as much as reading the weights (benchmarks/README.md).
 DRAFT_ROWS = {"cpu": 8}
 TAIL_SHARE = 4  # they pay only while at most one in this many of those rows is live
 JOIN_EVERY = {"cuda": 8}  # positions. A pass over prompts is not a graph, and costs as much as several of them.

@@ -4,8 +4,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlvr_lightning.engine.loading import context_length
+from rlvr_lightning.engine.log_probs import Span, plain_log_probs
 from rlvr_lightning.engine.samplers.base import Request
-from rlvr_lightning.engine.scoring import Span, plain_log_probs
 from rlvr_lightning.engine.servers.client import Server, ServerFault, in_background
 from rlvr_lightning.engine.servers.options import FLAG
 from rlvr_lightning.errors import RunStopped, UserError, require

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 from torch import Tensor, nn
 
-from rlvr_lightning.engine.scoring import Batch, Trace, split_at
+from rlvr_lightning.engine.log_probs import Batch, Trace, split_at
 from rlvr_lightning.engine.tree.nodes import Tree
 from rlvr_lightning.engine.tree.subtree import Subtree
 

@@ -10,8 +10,8 @@ from numbers import Real
 
 from rlvr_lightning.environments.adapters.relay import RelayWorld
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Score, Task, World, as_score
-from rlvr_lightning.environments.user_code import Named, UserCode
 from rlvr_lightning.errors import require
+from rlvr_lightning.execution.user_code import Named, UserCode
 
 
 class Agent(Environment):

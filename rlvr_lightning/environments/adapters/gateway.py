@@ -9,9 +9,9 @@ from typing import Any
 from aiohttp import web
 
 from rlvr_lightning.environments.adapters.relay import NoMoreTurns, RelayWorld
-from rlvr_lightning.environments.background import in_background
 from rlvr_lightning.environments.base import Message
 from rlvr_lightning.errors import brief, require
+from rlvr_lightning.execution.background import in_background
 
 MAX_REQUEST_BYTES = 16 * 2**20
 

@@ -4,6 +4,8 @@ import json
 import random
 from typing import Any
 
+import httpx
+
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Feedback, Message, Task, World
 from rlvr_lightning.environments.hosting import cut
 from rlvr_lightning.environments.media import refuse_media
@@ -33,7 +35,7 @@ class OpenEnv(Environment):
         self.system_prompt = system_prompt
         self.max_turns = max_turns
         try:
-            response = import_extra("httpx", "openenv").get(f"{self.base_url}/schema", timeout=30)
+            response = httpx.get(f"{self.base_url}/schema", timeout=30)
             self.action = response.raise_for_status().json()["action"]
         except Exception as error:
             raise UserError(f"There is no OpenEnv server at {base_url}: {brief(error)}. Start it first.") from error

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from rlvr_lightning.environments.base import Episode, Feedback, Message, Outcome, Score, World
 from rlvr_lightning.environments.call_format import for_openai
-from rlvr_lightning.environments.failures import is_outage
 from rlvr_lightning.environments.messages import is_prefilled, read_messages, read_tools, with_tools
 from rlvr_lightning.errors import Unsupported, require
+from rlvr_lightning.execution.failures import is_outage
 
 CLEAN_UP_SECONDS = 10
 

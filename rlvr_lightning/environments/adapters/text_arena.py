@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlvr_lightning.environments.background import resolved
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Feedback, Message, Task, World
-from rlvr_lightning.environments.user_code import Named, UserCode, cause_of
 from rlvr_lightning.errors import UserError, import_extra, require
+from rlvr_lightning.execution.background import resolved
+from rlvr_lightning.execution.user_code import Named, UserCode, cause_of
 from rlvr_lightning.privacy.keys import remember_keys
 
 _GLOBAL_RANDOM = threading.Lock()

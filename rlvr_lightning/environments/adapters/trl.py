@@ -8,12 +8,13 @@ from typing import Any
 
 from rlvr_lightning.environments.base import Episode, Message, Outcome, Score, Task, World
 from rlvr_lightning.environments.cells import column_name, find_column
-from rlvr_lightning.environments.failures import EpisodeError, Lost
-from rlvr_lightning.environments.lanes import current_clock
+from rlvr_lightning.environments.failures import EpisodeError
 from rlvr_lightning.environments.prompt import ToolPrompts
 from rlvr_lightning.environments.tools import ToolWorld
-from rlvr_lightning.environments.workers.pool import Home
 from rlvr_lightning.errors import require
+from rlvr_lightning.execution.failures import Lost
+from rlvr_lightning.execution.lanes import current_clock
+from rlvr_lightning.execution.workers.pool import Home
 
 _keys = count()
 

@@ -11,8 +11,8 @@ from typing import Any
 from rlvr_lightning.environments.adapters.relay import NoMoreTurns, RelayWorld
 from rlvr_lightning.environments.base import WORLD_TURNS, Environment, Message, Score, Task, World
 from rlvr_lightning.environments.bookkeeping import bookkeeping_columns, key_of
-from rlvr_lightning.environments.user_code import Named, UserCode, cause_of
 from rlvr_lightning.errors import UserError, import_extra, require
+from rlvr_lightning.execution.user_code import Named, UserCode, cause_of
 from rlvr_lightning.privacy.keys import remember_keys
 from rlvr_lightning.seeds import seeded
 

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from rlvr_lightning.environments.base import Environment, Message, Score, Task
-from rlvr_lightning.environments.failures import Failure, Overtime
 from rlvr_lightning.environments.gym.guards import REFUSED, REVIEWED, guarded_score
 from rlvr_lightning.environments.rewards.answers import said
 from rlvr_lightning.environments.tags import last_block
-from rlvr_lightning.environments.workers.runner import Runner
 from rlvr_lightning.errors import UserError, brief, import_extra, log, require
+from rlvr_lightning.execution.failures import Failure, Overtime
+from rlvr_lightning.execution.workers.runner import Runner
 
 SYSTEM_PROMPT = "Solve the problem. End with only the final answer, between <answer> and </answer>."
 SCORE_SECONDS = 10

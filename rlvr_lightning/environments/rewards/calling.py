@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rlvr_lightning.environments.background import then
 from rlvr_lightning.environments.base import Message
 from rlvr_lightning.environments.call_format import CLOSE, OPEN
 from rlvr_lightning.environments.cells import AnyCase, column_name, find_column
-from rlvr_lightning.environments.failures import Failure
 from rlvr_lightning.environments.messages import is_prefilled
 from rlvr_lightning.environments.rewards.answers import has_reasoning, without_reasoning
 from rlvr_lightning.environments.rewards.ready import ReadyMade, ground_truth
 from rlvr_lightning.errors import UserError
+from rlvr_lightning.execution.background import then
+from rlvr_lightning.execution.failures import Failure
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -13,8 +13,8 @@ from rlvr_lightning.environments.cells import AnyCase, find_column
 from rlvr_lightning.environments.messages import from_cell
 from rlvr_lightning.environments.rewards.answers import without_reasoning
 from rlvr_lightning.environments.rewards.ready import ReadyMade
-from rlvr_lightning.environments.sandbox import Sandbox
 from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.execution.sandbox import Sandbox
 
 TEST_COLUMNS = ("tests", "test", "test_list")
 _CODE_BLOCK = re.compile(r"(?ims)^[ \t]*```(\w*)[ \t]*\n(.*?)(```|\Z)")

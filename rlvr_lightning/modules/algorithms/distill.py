@@ -10,9 +10,9 @@ from rlvr_lightning.engine.loading import context_length
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.errors import RunStopped, require
+from rlvr_lightning.modules.algorithms.teacher import hint_for, hinted_trace, load_teacher, require_same_vocabulary
 from rlvr_lightning.modules.policy_gradient import Group, PolicyGradient
 from rlvr_lightning.modules.step import episodes_of, trace_of
-from rlvr_lightning.modules.teacher import hint_for, hinted_trace, load_teacher, require_same_vocabulary
 
 
 class Distill(PolicyGradient):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.errors import require
-from rlvr_lightning.modules.clipped import Clipped
+from rlvr_lightning.modules.algorithms.clipped import Clipped
 from rlvr_lightning.modules.credit import discounted, rewards_by_turn
 from rlvr_lightning.modules.step import Credit, Rollout, episodes_of, trace_of
 from rlvr_lightning.modules.tokens import Tokens

@@ -12,16 +12,16 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from rlvr_lightning.environments import watchdog
-from rlvr_lightning.environments.failures import Died, Failure, Lost, Overtime
-from rlvr_lightning.environments.workers.child import CANCEL, PENDING, RAISED
+from rlvr_lightning.execution import watchdog
+from rlvr_lightning.execution.failures import Died, Failure, Lost, Overtime
+from rlvr_lightning.execution.workers.child import CANCEL, PENDING, RAISED
 
 GRACE = 2.0  # seconds in which a worker must cancel an async call
 CLOSING_SECONDS = 5.0
 HEADER = struct.Struct("!i")  # that of multiprocessing's connections
 PROGRAM = (
     "import json, sys; descriptor, sys.path[:] = json.loads(sys.argv.pop());"
-    "__import__('rlvr_lightning.environments.workers.child', fromlist=['main']).main(descriptor)"
+    "__import__('rlvr_lightning.execution.workers.child', fromlist=['main']).main(descriptor)"
 )
 
 

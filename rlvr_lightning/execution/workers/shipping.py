@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
-from rlvr_lightning.environments.user_code import folders_of_files, package_of
 from rlvr_lightning.errors import brief, is_users_file
+from rlvr_lightning.execution.user_code import folders_of_files, package_of
 from rlvr_lightning.seeds import derive
 
 MAX_ITEMS = 1000  # of a list that are compared

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlvr_lightning.modules.grpo import GRPO
+from rlvr_lightning.modules.algorithms.grpo import GRPO
 from rlvr_lightning.modules.tokens import Tokens
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from rlvr_lightning.environments.rewards.calling import Reward, takes_replies
 from rlvr_lightning.environments.rewards.code import CodeTests
 from rlvr_lightning.environments.rewards.ready import ExactMatch, MathVerify, Number, ReadyMade, TagFormat
-from rlvr_lightning.environments.user_code import UserCode, cause_of
 from rlvr_lightning.errors import UserError, require
+from rlvr_lightning.execution.user_code import UserCode, cause_of
 
 READY_MADE: dict[str, Callable[..., ReadyMade]] = {
     "exact_match": ExactMatch,

@@ -6,11 +6,11 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from rlvr_lightning.chat.template import ASKED, BOS, CALL, QUESTION, TOOLS, Template
 from rlvr_lightning.environments import Message
 from rlvr_lightning.environments.call_format import malformed, parse_reply
 from rlvr_lightning.environments.messages import read_messages
 from rlvr_lightning.errors import UserError, brief
-from rlvr_lightning.rollout.template import ASKED, BOS, CALL, QUESTION, TOOLS, Template
 
 
 class CallParser:

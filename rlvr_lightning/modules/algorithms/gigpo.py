@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlvr_lightning.errors import require
-from rlvr_lightning.modules.clipped import Clipped
+from rlvr_lightning.modules.algorithms.clipped import Clipped
 from rlvr_lightning.modules.credit import by_token, discounted, rewards_by_turn, standardized
 from rlvr_lightning.modules.step import Group
 

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.datamodules import ConversationDataModule
-from rlvr_lightning.engine.scoring import Batch, Trace
+from rlvr_lightning.engine.log_probs import Batch, Trace
 from rlvr_lightning.environments import Task
 from rlvr_lightning.errors import UserError, log, require
 from rlvr_lightning.modules.learner import Learner
 from rlvr_lightning.modules.step import Update
-from rlvr_lightning.rollout.chat import Chat
 
 
 def trace_of_conversation(chat: Chat, task: Task) -> Trace:

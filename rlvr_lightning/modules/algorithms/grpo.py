@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rlvr_lightning.environments import Episode
-from rlvr_lightning.modules.clipped import Clipped
+from rlvr_lightning.modules.algorithms.clipped import Clipped
 from rlvr_lightning.modules.credit import standardized
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlvr_lightning.engine import head
-from rlvr_lightning.engine.tree.branches import PrefillWalk
 from rlvr_lightning.engine.tree.passes import Pass, TreeBatch
+from rlvr_lightning.engine.tree.prefill import PrefillWalk
 from rlvr_lightning.engine.tree.walk import hidden_states
 
 

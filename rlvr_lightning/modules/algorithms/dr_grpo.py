@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rlvr_lightning.environments import Episode
-from rlvr_lightning.modules.grpo import GRPO
+from rlvr_lightning.modules.algorithms.grpo import GRPO
 
 
 class DrGRPO(GRPO):

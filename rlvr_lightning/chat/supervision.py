@@ -1,8 +1,8 @@
 """What a template writes for one reply of a written conversation. SFT trains on that."""
 
+from rlvr_lightning.chat.template import ASKED, END_THINK, THINK, Template, has_thought, stand_in
 from rlvr_lightning.environments import Message
 from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.rollout.template import ASKED, END_THINK, THINK, Template, has_thought, stand_in
 
 SWITCH = "--model.chat_template_kwargs"
 

@@ -21,11 +21,11 @@ from weakref import WeakSet
 
 import psutil
 
-from rlvr_lightning.environments import user_code
-from rlvr_lightning.environments.background import without_exit
-from rlvr_lightning.environments.failures import Failure
-from rlvr_lightning.environments.workers.shipping import unpack
 from rlvr_lightning.errors import UserError
+from rlvr_lightning.execution import user_code
+from rlvr_lightning.execution.background import without_exit
+from rlvr_lightning.execution.failures import Failure
+from rlvr_lightning.execution.workers.shipping import unpack
 
 RETURNED, RAISED, PENDING = range(3)
 LOAD = "load"

@@ -13,14 +13,14 @@ from typing import Any
 
 import cloudpickle
 
-from rlvr_lightning.environments import watchdog
-from rlvr_lightning.environments.background import in_background, result_of
-from rlvr_lightning.environments.failures import Failure, Overtime
-from rlvr_lightning.environments.lanes import call_in_place, current_clock
-from rlvr_lightning.environments.workers.child import as_sent
-from rlvr_lightning.environments.workers.pool import Home, Pool
-from rlvr_lightning.environments.workers.shipping import Unshippable, pack
 from rlvr_lightning.errors import UserError, log, require
+from rlvr_lightning.execution import watchdog
+from rlvr_lightning.execution.background import in_background, result_of
+from rlvr_lightning.execution.failures import Failure, Overtime
+from rlvr_lightning.execution.lanes import call_in_place, current_clock
+from rlvr_lightning.execution.workers.child import as_sent
+from rlvr_lightning.execution.workers.pool import Home, Pool
+from rlvr_lightning.execution.workers.shipping import Unshippable, pack
 
 MAX_WORKERS = 256
 LOOP = "workers"  # not the users' own, which an async world might block

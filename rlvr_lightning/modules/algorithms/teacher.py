@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from rlvr_lightning.chat.chat import Chat
 from rlvr_lightning.engine import loading
+from rlvr_lightning.engine.log_probs import Span, Trace
 from rlvr_lightning.engine.policy import Policy
-from rlvr_lightning.engine.scoring import Span, Trace
 from rlvr_lightning.environments import Episode, Message, Task
 from rlvr_lightning.errors import require
-from rlvr_lightning.rollout.chat import Chat
 
 FIELD = re.compile(r"\{(\w+)\}")
 

@@ -8,14 +8,9 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
-from rlvr_lightning.engine.scoring import Span
-from rlvr_lightning.engine.tree import Ids
-from rlvr_lightning.environments import Message, Turn
-from rlvr_lightning.environments.messages import is_prefilled, with_reply
-from rlvr_lightning.errors import UserError, require
-from rlvr_lightning.rollout import supervision
-from rlvr_lightning.rollout.call_parser import CallParser
-from rlvr_lightning.rollout.template import (
+from rlvr_lightning.chat import supervision
+from rlvr_lightning.chat.call_parser import CallParser
+from rlvr_lightning.chat.template import (
     ASKED,
     BREAK,
     CALL,
@@ -30,6 +25,11 @@ from rlvr_lightning.rollout.template import (
     has_thought,
     stand_in,
 )
+from rlvr_lightning.engine.log_probs import Span
+from rlvr_lightning.engine.tree import Ids
+from rlvr_lightning.environments import Message, Turn
+from rlvr_lightning.environments.messages import is_prefilled, with_reply
+from rlvr_lightning.errors import UserError, require
 
 ANCHOR = 64  # characters of a prompt that can bear on how its reply is tokenised
 # How well-known templates begin.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlvr_lightning.environments import Episode, Task
 from rlvr_lightning.errors import require
-from rlvr_lightning.modules.grpo import GRPO
+from rlvr_lightning.modules.algorithms.grpo import GRPO
 from rlvr_lightning.modules.step import Group, equal_rewards
 
 

@@ -14,9 +14,9 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import Any
 
-from rlvr_lightning.environments import watchdog
-from rlvr_lightning.environments.background import in_background, resolved
-from rlvr_lightning.environments.failures import Overtime
+from rlvr_lightning.execution import watchdog
+from rlvr_lightning.execution.background import in_background, resolved
+from rlvr_lightning.execution.failures import Overtime
 
 
 class _TimeIsUp(BaseException):

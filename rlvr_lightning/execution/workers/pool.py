@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from rlvr_lightning.environments.failures import Failure, Lost
-from rlvr_lightning.environments.workers.child import LOAD
-from rlvr_lightning.environments.workers.process import Process
 from rlvr_lightning.errors import RunStopped, UserError
+from rlvr_lightning.execution.failures import Failure, Lost
+from rlvr_lightning.execution.workers.child import LOAD
+from rlvr_lightning.execution.workers.process import Process
 
 CAREFUL_CALLS = 256
 

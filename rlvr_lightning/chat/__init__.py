@@ -1,0 +1,1 @@
+"""Chat templates: between messages and the token ids that are sampled and trained on."""

@@ -1,0 +1,1 @@
+"""One file for each method. `rlvr_lightning.modules` exports them."""
