@@ -97,9 +97,7 @@ def _quiet() -> None:
         from jsonargparse._deprecated import JsonargparseDeprecationWarning  # it has no public name
 
         warnings.simplefilter("ignore")
-        warnings.simplefilter(
-            "default", JsonargparseDeprecationWarning
-        )  # settings that its next release reads otherwise
+        warnings.simplefilter("default", JsonargparseDeprecationWarning)  # its next release reads these otherwise
         for name in "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY":
             os.environ.setdefault(name, "error")
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

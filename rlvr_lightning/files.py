@@ -1,5 +1,6 @@
 """Atomic writes: a reader, or a crash, finds the old contents or the new, never a part."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -55,6 +56,11 @@ def json_line(row: Any) -> str:
 
 def write_jsonl(path: str | Path, rows: Iterable[Any]) -> None:
     write_text(path, "".join(map(json_line, rows)))
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def copy_file(source: str | Path, target: Path) -> None:

@@ -1,7 +1,6 @@
 """rlvr-lightning export"""
 
-import transformers
-
+from rlvr_lightning.commands.parsing import hide_loading_bars
 from rlvr_lightning.commands.printing import show
 from rlvr_lightning.workflows import export
 from rlvr_lightning.workflows.options import export_parser
@@ -10,5 +9,5 @@ from rlvr_lightning.workflows.settings import parse
 
 def main(argv: list[str]) -> None:
     arguments = parse(export_parser(), argv)
-    transformers.logging.disable_progress_bar()
+    hide_loading_bars()
     show(export(**arguments.as_dict()))

@@ -1,7 +1,5 @@
 """What the commands print of each workflow's result."""
 
-from functools import singledispatch
-
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -10,7 +8,6 @@ from rlvr_lightning.errors import printable
 from rlvr_lightning.rollout.collect import Collected
 from rlvr_lightning.runs.folder import MODEL
 from rlvr_lightning.runs.scores import score_rows
-from rlvr_lightning.workflows.checking import Checked
 from rlvr_lightning.workflows.exporting import Exported
 from rlvr_lightning.workflows.fitting import Fitted
 from rlvr_lightning.workflows.initializing import NewModel
@@ -29,17 +26,40 @@ def print_scores(columns: dict[str, dict[str, float]]) -> None:
     Console(width=None if Console().is_terminal else 200).print(table)
 
 
-@singledispatch
 def show(result: object) -> None:
     """Print a result. Ranks other than zero have none."""
-    assert result is None
+    match result:
+        case Fitted(signal=0):
+            _show_finished_fit(result)
+        case Fitted():
+            print(f"\nSaved step {result.step}. To resume:\n  {result.next_command}")
+        case Validated():
+            print_scores({result.title: result.metrics})
+            print(f"\nWrote predictions.jsonl and metrics.json in {result.folder}")
+        case Collected(kept=kept, episodes=episodes):
+            print_scores({"episodes": result.metrics})
+            print(f"\nKept {kept} of {episodes} episodes. Wrote {result.rows} conversations to {result.output}")
+        case NewModel():
+            print(f"Wrote a model with {result.weights:,} weights and {result.tokens} tokens to {result.folder}")
+        case Exported():
+            if result.folder:
+                print(f"Wrote {result.folder}")
+            if result.repo_id:
+                print(f"Pushed to {result.repo_id}")
+        case StageStarted():
+            print(f"\n[{result.number}/{result.total}] {result.name}")
+            print(result.command_line or f"Already finished, in {result.folder}", flush=True)
+        case Finished():
+            if result.metrics:
+                print()
+                print_scores(result.scores)
+            if result.model:
+                print(f"\nThe model is in {result.model}, and its scores are in {result.model.with_name(METRICS)}")
+        case _:
+            assert result is None
 
 
-@show.register
-def _fitted(result: Fitted) -> None:
-    if result.signal:
-        print(f"\nSaved step {result.step}. To resume:\n  {result.next_command}")
-        return
+def _show_finished_fit(result: Fitted) -> None:
     best = result.best_step
     last = max(result.history)
     steps = {"before": min(result.history)} | ({} if best is None else {f"best (step {best})": best})
@@ -51,48 +71,3 @@ def _fitted(result: Fitted) -> None:
         print(f"\nTraining did not raise the dev {result.objective}, so the best weights are the starting ones.")
     which = "No evaluation could choose a best step. The last" if best is None else "The best"
     print(f"\n{which} weights are in {result.folder / MODEL}. Next:\n  {result.next_command}")
-
-
-@show.register
-def _validated(result: Validated) -> None:
-    print_scores({result.title: result.metrics})
-    print(f"\nWrote predictions.jsonl and metrics.json in {result.folder}")
-
-
-@show.register
-def _checked(result: Checked) -> None:
-    print(result)
-
-
-@show.register
-def _collected(result: Collected) -> None:
-    print_scores({"episodes": result.metrics})
-    print(f"\nKept {result.kept} of {result.episodes} episodes. Wrote {result.rows} conversations to {result.output}")
-
-
-@show.register
-def _new_model(result: NewModel) -> None:
-    print(f"Wrote a model with {result.weights:,} weights and {result.tokens} tokens to {result.folder}")
-
-
-@show.register
-def _exported(result: Exported) -> None:
-    if result.folder:
-        print(f"Wrote {result.folder}")
-    if result.repo_id:
-        print(f"Pushed to {result.repo_id}")
-
-
-@show.register
-def _stage_started(stage: StageStarted) -> None:
-    print(f"\n[{stage.number}/{stage.total}] {stage.name}")
-    print(stage.command_line or f"Already finished, in {stage.folder}", flush=True)
-
-
-@show.register
-def _finished(result: Finished) -> None:
-    if result.metrics:
-        print()
-        print_scores(result.scores)
-    if result.model:
-        print(f"\nThe model is in {result.model}, and its scores are in {result.model.with_name(METRICS)}")

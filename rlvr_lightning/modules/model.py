@@ -20,6 +20,7 @@ from rlvr_lightning.engine.budget import Budget, budget_of
 from rlvr_lightning.engine.policy import Policy
 from rlvr_lightning.engine.samplers.base import NO_TRUNCATION, Truncation
 from rlvr_lightning.engine.servers.launching import serve_command
+from rlvr_lightning.engine.servers.options import ServerOptions
 from rlvr_lightning.environments import Environment, Episode, Message, Task
 from rlvr_lightning.environments.call_format import as_plain_text
 from rlvr_lightning.errors import UserError, memory_advice, require
@@ -243,12 +244,9 @@ class ModelModule(LightningModule):
     def _ready_rollouts(self) -> Rollouts:
         spec = self.spec
 
-        def command() -> list[str]:
-            assert self.rollouts.server_options
+        def command(options: ServerOptions) -> list[str]:
             rank = adapters.rank_of(spec.adapter) if spec.adapter else spec.lora_rank
-            return serve_command(
-                self.rollouts.server_options, spec.name, rank, self.max_lag + 1, spec.trust_remote_code
-            )
+            return serve_command(options, spec.name, rank, self.max_lag + 1, spec.trust_remote_code)
 
         self.rollouts.connect(spec.is_adapted, self.max_lag, self.temperature, command)
         self.rollouts.set_weights(self.global_step)
@@ -287,9 +285,7 @@ class ModelModule(LightningModule):
             return self._ready_rollouts().play(environment, episodes, params, limits)
 
         greedy = partial(play, self.sampling_params(0.0, plan.max_new_tokens))
-        chunk = (
-            self.rollouts.batch_size * self.trainer.world_size
-        )  # a position costs much the same for few rows or many
+        chunk = self.rollouts.batch_size * self.trainer.world_size  # a position costs much the same for any rows
         result = evaluate(environment, greedy, tasks, plan.progress, chunk, limits, self.failures, self.is_fitting)
         if plan.samples:
             sampled = partial(play, self.sampling_params(plan.temperature, plan.max_new_tokens, plan.truncation))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,6 +21,7 @@ BROKEN = ("error", "abort", "insufficient_system_resource")  # as a finish_reaso
 ABOUT_PROMPT = re.compile(r"(?i)content[_ ](filter|policy|management)|moderation|flagged|context[_ ]length")
 
 
+@dataclass(eq=False)
 class EndpointPlayer(Player):
     """Asks a server for each reply, through the chat completions API.
 
@@ -34,29 +36,22 @@ class EndpointPlayer(Player):
         timeout: Seconds to wait for each try.
     """
 
-    def __init__(
-        self,
-        base_url: str,
-        model: str,
-        api_key_env: str = "OPENAI_API_KEY",
-        max_new_tokens: int = 2048,
-        temperature: float | None = None,
-        concurrency: int = 8,
-        retries: int = 5,
-        timeout: float = 120.0,
-    ) -> None:
-        require(_is_address(base_url), "base_url must look like http://127.0.0.1:8000/v1, with no password or query.")
-        require(api_key_env.isidentifier(), "api_key_env takes the name of an environment variable, not the key.")
-        require(min(max_new_tokens, concurrency) >= 1, "max_new_tokens and concurrency must be at least 1.")
-        require(retries >= 0 and timeout > 0, "retries must be at least 0, and timeout above 0.")
-        self.base_url = base_url
-        self.model = model
-        self.api_key_env = api_key_env
-        self.max_new_tokens = max_new_tokens
-        self.temperature = temperature
-        self.concurrency = concurrency
-        self.retries = retries
-        self.timeout = timeout
+    base_url: str
+    model: str
+    api_key_env: str = "OPENAI_API_KEY"
+    max_new_tokens: int = 2048
+    temperature: float | None = None
+    concurrency: int = 8
+    retries: int = 5
+    timeout: float = 120.0
+
+    def __post_init__(self) -> None:
+        require(
+            _is_address(self.base_url), "base_url must look like http://127.0.0.1:8000/v1, with no password or query."
+        )
+        require(self.api_key_env.isidentifier(), "api_key_env takes the name of an environment variable, not the key.")
+        require(min(self.max_new_tokens, self.concurrency) >= 1, "max_new_tokens and concurrency must be at least 1.")
+        require(self.retries >= 0 and self.timeout > 0, "retries must be at least 0, and timeout above 0.")
         self._openai = import_extra("openai", "endpoint")
         self._limit_name = "max_tokens"
 

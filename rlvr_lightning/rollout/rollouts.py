@@ -36,6 +36,7 @@ from rlvr_lightning.seeds import derive
 
 _SCORING = threading.Lock()  # a reward function may keep state, so rounds take turns at it
 
+Command = Callable[[ServerOptions], list[str]]  # that starts a server
 Share = tuple[list[Episode], int]
 """One rank's episodes of a round, and the tokens that its sampler computed for them."""
 
@@ -86,13 +87,13 @@ class Rollouts:
         is_ours = issubclass(self.sampler_class or TreeSampler, TreeSampler | PlainSampler)
         return bool(self.server_options) or not is_ours
 
-    def connect(self, is_adapted: bool, max_lag: int, temperature: float, command: Callable[[], list[str]]) -> None:
+    def connect(self, is_adapted: bool, max_lag: int, temperature: float, command: Command) -> None:
         """Reach the servers, if any, or start one by `command`. `temperature` is that of training."""
         if self.server_options and not self._servers:
             self._servers = ServerPool(self.server_options, is_adapted, max_lag)
             self._temperature = temperature
             try:
-                self._servers.open(command)
+                self._servers.open(partial(command, self.server_options))
             except BaseException:
                 self.close()
                 raise

@@ -1,6 +1,5 @@
 """Folders that a command writes whole, and the list in each that tells its own files from the user's."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from rlvr_lightning.errors import log
-from rlvr_lightning.files import link, replacing, write_json
+from rlvr_lightning.files import file_digest, link, replacing, write_json
 
 MANIFEST = "exported_files.json"
 
@@ -19,7 +18,7 @@ def rewriting(folder: Path) -> Iterator[Path]:
     """Like `replacing`, for a folder. Files that the user has added stay, and edited ones stay under a new name."""
     with replacing(folder) as draft:
         yield draft
-        write_json(draft / MANIFEST, {name: _digest(draft / name) for name in _files(draft)})
+        write_json(draft / MANIFEST, {name: file_digest(draft / name) for name in _files(draft)})
         for name in users_files(folder):
             kept = _free_name(draft / name)
             kept.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +37,7 @@ def users_files(folder: Path) -> list[str]:
             return [
                 name for name in _files(folder) if name not in written or (folder / name).lstat().st_mtime_ns > time
             ]
-        return [name for name in _files(folder) if name not in written or written[name] != _digest(folder / name)]
+        return [name for name in _files(folder) if name not in written or written[name] != file_digest(folder / name)]
     except (OSError, TypeError, ValueError):
         return _files(folder)
 
@@ -51,11 +50,6 @@ def is_replaceable(folder: Path) -> bool:
 def _files(folder: Path) -> list[str]:
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted({path.relative_to(folder).as_posix() for path in paths} - {MANIFEST})
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _free_name(path: Path) -> Path:

@@ -155,9 +155,7 @@ def _named_code(kind: type, name: str, value: Any) -> list[str]:
                 return [f"reasoning-gym with the settings {value}"]
         elif str(name).endswith("_file") and value:
             return [f"reasoning-gym on the tasks of {value}"]
-    if name == "rewards" and not isinstance(
-        value, list | None
-    ):  # the parser might read it as YAML, or as a file's name
+    if name == "rewards" and not isinstance(value, list | None):  # the parser might read it as YAML, or a file's name
         return [f"the rewards {value}"]
     if name in ("tools", "environment_factory") and value:
         return [f"the {name} {value}"]

@@ -60,10 +60,6 @@ def _score(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print the metrics as one JSON object.")
 
 
-def _check(parser: ArgumentParser) -> None:
-    _take(parser, workflows.check, "tasks")
-
-
 def _collect(parser: ArgumentParser) -> None:
     helps = described(workflows.collect)
     parser.add_argument("--output", type=str, required=True, help=helps["output"])
@@ -89,7 +85,7 @@ OWN_OPTIONS: dict[str, Callable[[ArgumentParser], None]] = {
     "test": _player,
     "predict": _predict,
     "score": _score,
-    "check": _check,
+    "check": lambda parser: _take(parser, workflows.check, "tasks"),
     "collect": _collect,
     "init-model": _init_model,
     "play": _play,

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from rlvr_lightning.changes import Change, changeable
 from rlvr_lightning.datamodules import EnvironmentDataModule
 from rlvr_lightning.errors import UserError, log, require
-from rlvr_lightning.files import copy_file, link, write_json
+from rlvr_lightning.files import copy_file, file_digest, link, write_json
 from rlvr_lightning.modules import PolicyGradient
 from rlvr_lightning.runs.folder import MODEL, best_or_last, evaluation_folder
 from rlvr_lightning.runs.manifest import MANIFEST, rewriting
@@ -218,5 +218,4 @@ def _digest(value: Any) -> str:
 def _contents(path: Path) -> str:
     if path.is_dir():
         return _digest({file.name: _contents(file) for file in path.iterdir() if file.is_file()})
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)

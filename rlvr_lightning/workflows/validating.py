@@ -77,11 +77,7 @@ def _without_trainer(settings: Settings) -> Validated:
         with meter("episode", len(tasks)) as shown:
             play = partial(loop.play, data.environment, player, limits=data.limits)
             result = evaluate(
-                data.environment,
-                play,
-                tasks,
-                progress=lambda done, total: shown.update(len(done) - shown.n),
-                limits=data.limits,
+                data.environment, play, tasks, lambda done, _: shown.update(len(done) - shown.n), limits=data.limits
             )
     except BaseException:
         folder.rmdir()

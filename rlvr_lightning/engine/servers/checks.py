@@ -6,9 +6,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlvr_lightning.engine.loading import context_length
 from rlvr_lightning.engine.log_probs import Span, plain_log_probs
 from rlvr_lightning.engine.samplers.base import Request
-from rlvr_lightning.engine.servers.client import Server, ServerFault, in_background
+from rlvr_lightning.engine.servers.client import LOOP, Server, ServerFault
 from rlvr_lightning.engine.servers.options import FLAG
 from rlvr_lightning.errors import RunStopped, UserError, require
+from rlvr_lightning.execution.background import in_background
 
 TEXT = "The 3 oldest maps, drawn in 1607, show <b>naïve</b>\n  coasts."
 PROBE_TOKENS = 12, 32  # of the context, and of the reply
@@ -50,7 +51,8 @@ class Probe:
     @torch.no_grad()
     def compare(self, server: Server, model: PreTrainedModel, adapter: str | None) -> None:
         limit = min(PROBE_TOKENS[1], context_length(model) - len(self.context))
-        sample, _ = in_background(server.complete(Request(self.context, limit, 0, self.temperature), adapter)).result()
+        reply = server.complete(Request(self.context, limit, 0, self.temperature), adapter)
+        sample, _ = in_background(reply, LOOP).result()
         problem = f"{server.address} serves {server.name}, which is not the model that is trained"
         fix = "Serve that model, unquantized."
         if max(sample.ids) >= len(model.get_input_embeddings().weight):

@@ -1,14 +1,11 @@
 """One vLLM server, by its own routes."""
 
-import asyncio
 import os
 import secrets
 import ssl
 import threading
-from collections.abc import Coroutine, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,24 +14,13 @@ import httpx
 from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.errors import brief, log
 
+LOOP = "vllm"  # the event loop on which all replies are awaited
 QUICK_SECONDS = 30  # for a question that takes no work
 INITIAL_LABEL = "default"  # vLLM's label for the weights that it started with
 # The server fills in whatever is left unset from the model's generation config.
 NO_PENALTIES = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 # No cap, or a large step would queue here. No keep-alive: a server that drops an idle connection would seem faulty.
 LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-
-
-def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
-
-
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """All replies are awaited here. Its thread is a daemon, so a hung server cannot keep the process alive."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="vllm loop", daemon=True).start()
-    return loop
 
 
 class ServerFault(Exception):

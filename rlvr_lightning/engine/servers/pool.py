@@ -16,11 +16,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlvr_lightning.engine.ranks import failing_together, from_all_ranks, own_rank
 from rlvr_lightning.engine.samplers.base import Request, Sample
 from rlvr_lightning.engine.servers import checks, weights
-from rlvr_lightning.engine.servers.client import INITIAL_LABEL, Server, ServerFault, in_background
+from rlvr_lightning.engine.servers.client import INITIAL_LABEL, LOOP, Server, ServerFault
 from rlvr_lightning.engine.servers.launching import OwnServer
 from rlvr_lightning.engine.servers.options import FLAG, ServerOptions
 from rlvr_lightning.engine.servers.publisher import Publisher
 from rlvr_lightning.errors import RunStopped, UserError, log
+from rlvr_lightning.execution.background import in_background
 
 HEALTH_CHECK_SECONDS = 1.0
 TRIES = 3  # of one request, for each server
@@ -126,7 +127,7 @@ class ServerPool:
 
     def submit(self, request: Request) -> Future[Sample]:
         """A reply by the latest weights, or by those that follow them while it is being written."""
-        return in_background(self._complete(request))
+        return in_background(self._complete(request), LOOP)
 
     async def _complete(self, request: Request) -> Sample:
         cause = ""

@@ -70,9 +70,7 @@ def merge(parts: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tenso
 
 def whole_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionParams) -> Tensor:
     """Attention over all of a query's keys. It has a gradient."""
-    if (
-        rule.cap is not None or rule.sinks is not None
-    ):  # no fused kernel with a backward pass takes these on all devices
+    if rule.cap is not None or rule.sinks is not None:  # no fused kernel has their backward pass on all devices
         sinks = None if rule.sinks is None else rule.sinks[:, None]
         return merge([eager_attention(q, k, v, mask, rule)], sinks).to(v.dtype)
     # A GPU's fused kernels take a mask or grouped heads, but not both.

@@ -18,13 +18,7 @@ class CISPO(PolicyGradient):
         scale_rewards: Divide advantages by the group's standard deviation.
     """
 
-    def __init__(
-        self,
-        model_name_or_path: str,
-        cap: float = 5.0,
-        scale_rewards: bool = True,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, model_name_or_path: str, cap: float = 5.0, scale_rewards: bool = True, **kwargs: Any) -> None:
         super().__init__(model_name_or_path, **kwargs)
         require(cap >= 1, "--model.cap is the largest ratio itself, so it must be at least 1.")
         self.cap = cap

@@ -23,11 +23,7 @@ class Clipped(PolicyGradient):
     """
 
     def __init__(
-        self,
-        model_name_or_path: str,
-        epsilon: float = 0.2,
-        epsilon_high: float | None = None,
-        **kwargs: Any,
+        self, model_name_or_path: str, epsilon: float = 0.2, epsilon_high: float | None = None, **kwargs: Any
     ) -> None:
         super().__init__(model_name_or_path, **kwargs)
         self.low = 1 - epsilon

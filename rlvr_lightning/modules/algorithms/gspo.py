@@ -17,11 +17,7 @@ class GSPO(GRPO):
     """
 
     def __init__(
-        self,
-        model_name_or_path: str,
-        epsilon: float = 3e-4,
-        epsilon_high: float | None = 4e-4,
-        **kwargs: Any,
+        self, model_name_or_path: str, epsilon: float = 3e-4, epsilon_high: float | None = 4e-4, **kwargs: Any
     ) -> None:
         super().__init__(model_name_or_path, epsilon=epsilon, epsilon_high=epsilon_high, **kwargs)
 

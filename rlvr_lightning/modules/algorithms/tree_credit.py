@@ -23,12 +23,7 @@ class TreeCredit(PolicyGradient):
 
     unused_hooks = {"advantages": "token_advantages"}
 
-    def __init__(
-        self,
-        model_name_or_path: str,
-        branches: int = 0,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, model_name_or_path: str, branches: int = 0, **kwargs: Any) -> None:
         super().__init__(model_name_or_path, **kwargs)
         require(0 <= branches <= self.group_size - 2, "--model.branches must leave at least 2 of --model.group_size.")
         self.branches = branches
