@@ -18,6 +18,7 @@ from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -171,7 +172,17 @@ def _imported(imports: list[ast.Import | ast.ImportFrom], path: Path) -> Iterato
         package = getattr(node, "module", None) or ""
         level = getattr(node, "level", 0)
         for name in filter(None, [package, *(f"{package}.{alias.name}" for alias in node.names)]):
+            if not level and _is_installed(name):
+                continue
             for root in path.parents[level - 1 : level] if level else roots:
                 module = root.joinpath(*filter(None, name.split(".")))
                 files = (file.resolve() for file in (Path(f"{module}.py"), module / "__init__.py") if file.is_file())
                 yield from (file for file in files if is_users_file(str(file)))
+
+
+def _is_installed(name: str) -> bool:
+    """Python then imports that, and not a copy beside the user, such as the checkout that it was installed from."""
+    with suppress(ImportError, ValueError):
+        spec = find_spec(name.strip(".").partition(".")[0])
+        return bool(spec and spec.origin and not is_users_file(spec.origin))
+    return False

@@ -65,3 +65,15 @@ def test_a_notebooks_settings_count_and_its_logs_do_not():
         cell.update(change)
         digests.append(digest_of(cell["pay"]))
     assert len(set(digests)) == 3
+
+
+def test_a_checkout_of_an_installed_package_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write("judged.py", "import psutil, notes\n\ndef reward(completions): return []")
+    write("notes.py", "POINTS = 1")
+    before = digest("judged.py:reward")
+    write("psutil.py", "VERSION = 2")
+    assert digest("judged.py:reward") == before
+    write("notes.py", "POINTS = 2")
+    assert digest("judged.py:reward") != before
