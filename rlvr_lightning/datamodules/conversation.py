@@ -49,12 +49,7 @@ class ConversationDataModule(EnvironmentDataModule):
             conversations (by default a tenth of the training file), scored by an exact match of the last reply.
     """
 
-    def __init__(
-        self,
-        environment: Environment | None = None,
-        tasks_per_step: int = 32,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, environment: Environment | None = None, tasks_per_step: int = 32, **kwargs: Any) -> None:
         environment = environment or Imitation()
         super().__init__(environment, tasks_per_step, **kwargs)
 

@@ -14,12 +14,7 @@ class ReasoningGymDataModule(EnvironmentDataModule):
         system_prompt: The instructions, which should ask for `<answer>` tags. An empty one sends no system message.
     """
 
-    def __init__(
-        self,
-        tasks: list[str | dict],
-        system_prompt: str = SYSTEM_PROMPT,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, tasks: list[str | dict], system_prompt: str = SYSTEM_PROMPT, **kwargs: Any) -> None:
         gym = ReasoningGym(tasks, system_prompt)
         super().__init__(gym, **kwargs)
         self.save_hyperparameters(logger=False)

@@ -128,14 +128,9 @@ def _verdicts(part: Environment, episodes: list[Episode], limits: Limits) -> lis
             )
     name = f"{type(part).__name__}.{method}"
     return [
-        _final(EpisodeError.of(result, name, [episode])) if isinstance(result, Failure) else result
+        EpisodeError.of(result, name, [episode]) if isinstance(result, Failure) else result
         for episode, result in zip(episodes, results, strict=True)
     ]
-
-
-def _final(error: EpisodeError) -> EpisodeError:
-    error.failure = None
-    return error
 
 
 class _Scorer:
