@@ -50,14 +50,14 @@ def timed_fit(module: Any, data: Any, steps: int, precision: str, never_stop: bo
     module.learning_rate = LEARNING_RATE
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     Trainer(max_steps=steps + 1, precision=precision, devices=1, callbacks=[Clock()], **quiet).fit(module, data)
-    assert module.policy.on_tree == module.token_tree
+    assert module.policy.on_tree == module.spec.token_tree
     result = summary([0.0, *accumulate(end - start for start, end in zip(starts, ends, strict=True))])
     result["added_gib"] = result["peak_gib"] - peaks[0]  # by the steps, to the peak of loading
     result |= {name.removeprefix("train/"): fmean(row.get(name, 0) for row in rows[1:] or rows) for name in rows[-1]}
 
     weights = sum(parameter.numel() for parameter in module.parameters())
     trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
-    per_token = (4 if module.lora_rank else 6) + (2 if module.beta else 0)
+    per_token = (4 if module.spec.lora_rank else 6) + (2 if module.beta else 0)
     config, layer = module.policy.network.config, module.policy.network.get_output_embeddings()
     share = min(1.0, result["tokens/trained"] / result["distinct"])  # RAFT trains on few episodes
     flops = weights * result["distinct"] * (2 + share * per_token)

@@ -21,7 +21,7 @@ from rlvr_lightning.engine.samplers.draws import truncated
 from rlvr_lightning.engine.tree.decode import Tables
 from rlvr_lightning.environments import Episode
 from rlvr_lightning.rollout import loop
-from rlvr_lightning.rollout.rollouts import ModelPlayer
+from rlvr_lightning.rollout.rollouts import ModelPlayer, SamplingParams
 
 REQUESTS = [Request(ids(random.Random(seed % 3), 4 + seed % 3), 5 + 3 * seed, seed) for seed in range(8)]
 
@@ -51,7 +51,7 @@ def test_a_games_next_turn_does_not_wait_for_the_other_games():
             return super().request(episode, prompt)._replace(limit=episode.task["number"], stop_ids=())
 
     with sampler_of(policy_of("qwen2")) as sampler:
-        player = Uneven(sampler, Chat(make_tokenizer()), 99, 999, 1.0)
+        player = Uneven(sampler, Chat(make_tokenizer()), SamplingParams(99, 999, 1.0))
         loop.play(Game(3), player, [Episode({"number": 20}), Episode({"number": 2})])
     assert heard == [2, 2, 20, 20]
 

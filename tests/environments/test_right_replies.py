@@ -64,8 +64,8 @@ def test_verls_batch_form():
 
 
 def test_a_reward_file_may_import_its_neighbours(tmp_path):
-    (tmp_path / "worth.py").write_text("POINTS = 3")
-    (tmp_path / "judge.py").write_text("from .worth import POINTS\ndef pay(completions, **_): return [POINTS]")
+    (tmp_path / "points_beside.py").write_text("POINTS = 3")
+    (tmp_path / "judge.py").write_text("from .points_beside import POINTS\ndef pay(completions, **_): return [POINTS]")
     assert earned(f"{tmp_path}/judge.py:pay", "a") == 3
 
 

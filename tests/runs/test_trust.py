@@ -134,7 +134,7 @@ def test_the_flag_runs_it_and_the_next_command_carries_the_flag(cli, original):
 )
 def test_the_users_own_settings_need_no_flag(original, key, value, flags, runs):
     settings = settings_of("fit", ["--ckpt_path", with_setting(original, key, value), *flags])
-    assert settings.module.lora_rank == 2 and not settings.module.trust_remote_code
+    assert settings.module.hparams.lora_rank == 2 and not settings.module.hparams.trust_remote_code
     assert Path("sang").exists() == runs == settings.needs_trust
 
 
