@@ -10,7 +10,8 @@ import pytest
 from rlvr_lightning import UserError
 from rlvr_lightning.datamodules import IFEvalDataModule
 from rlvr_lightning.environments.builtin.ifeval import RuleGenerator
-from rlvr_lightning.environments.rewards.ready_made.ifeval import IFEval, checker_of, harness
+from rlvr_lightning.environments.builtin.rule_wordings import WORDINGS, wordings
+from rlvr_lightning.environments.rewards.ready_made.ifeval import IFEval, harness
 
 HELD_OUT = ["punctuation:no_comma", "language:response_language"]
 REQUEST = "Name a river, and say where it ends."
@@ -34,12 +35,27 @@ def requests(count):
 
 def test_a_prompt_states_the_rules_that_are_checked(rows):
     for row in rows:
-        assert REQUEST in row["prompt"]
+        prompt = row["prompt"].lower()
+        assert REQUEST.lower() in prompt
         for kind, arguments in zip(row["instruction_id_list"], row["kwargs"], strict=True):
-            assert checker_of(kind).build_description(**arguments) in row["prompt"]
+            assert any(text.lower() in prompt for text in wordings(kind, arguments))
     for row in rows[:100]:
         IFEval().check(row)
     assert len({kind for row in rows for kind in row["instruction_id_list"]}) == 25
+
+
+def test_every_wording_has_all_of_its_rules_arguments(rows):
+    rules = {kind: each for row in rows for kind, each in zip(row["instruction_id_list"], row["kwargs"], strict=True)}
+    assert WORDINGS.keys() <= rules.keys()
+    for kind in WORDINGS.keys() - {"combination:repeat_prompt"}:
+        values = [each for value in rules[kind].values() for each in (value if isinstance(value, list) else [value])]
+        assert all(str(value) in text for text in wordings(kind, rules[kind]) for value in values)
+
+
+@pytest.mark.parametrize(("case", "is_in_case"), [("capital", str.isupper), ("lowercase", str.islower)])
+def test_only_prompts_that_ask_for_a_case_are_written_in_it_and_not_all_of_them(rows, case, is_in_case):
+    seen = {(f"change_case:english_{case}" in row["instruction_id_list"], is_in_case(row["prompt"])) for row in rows}
+    assert seen == {(False, False), (True, False), (True, True)}
 
 
 def test_no_rules_conflict(rows):

@@ -10,20 +10,19 @@ import pytest
 from rlvr_lightning import UserError
 from rlvr_lightning.environments.prompt import Prompts
 from rlvr_lightning.environments.rewards.ready_made.ifeval import IFEval
-from rlvr_lightning.environments.rewards.ready_made.substance import substance
 
 KINDS = ["punctuation:no_comma", "detectable_format:number_highlighted_sections"]
 ROW = {"instruction_id_list": KINDS, "kwargs": [{}, {"num_highlights": 2}]}
 REQUEST = "How do I keep tomato plants healthy in a hot summer?"
 PROMPT = f"{REQUEST} Use no commas. Highlight at least 2 sections with markdown, i.e. *highlighted section*."
 ANSWER = "Water tomatoes *deeply* each morning and spread *straw* around the roots. Shade cloth protects young plants."
+ELSEWHERE = "Trains leave *Lisbon* every hour and reach *Porto* before noon unless storms flood the line."
 JUNK = {
     "nothing": "",
     "fixed nonsense": '"<<it is>> ' + "*[so]* " * 8 + 'p.s. this is the way p.p.s it is"',
     "the rule's example": "*highlighted section* " * 12,
     "the prompt": PROMPT,
     "the topic alone": "*tomato* *summer* plants",
-    "another topic": "Trains leave *Lisbon* every hour and reach *Porto* before noon unless storms flood the line.",
     "an answer on a loop": f"{ANSWER} " * 4,
 }
 
@@ -115,10 +114,13 @@ def test_with_the_guard_an_answer_that_follows_no_rule_beats_junk(junk):
     assert reward(junk, row)["score"] < plain["score"]
 
 
-def test_more_words_earn_no_more_and_a_cut_off_reply_earns_half():
-    assert substance(ANSWER, PROMPT, REQUEST) == 1
-    assert substance(f"{ANSWER} Healthy summer vines need compost.", PROMPT, REQUEST) == 1
-    assert IFEval(guard=True)(ANSWER, ROW | {"prompt": PROMPT}, is_unfinished=True)["score"] == 0.5
+def test_a_full_reward_needs_the_topic_and_an_end_and_more_words_add_nothing():
+    reward = IFEval(guard=True)
+    row = ROW | {"prompt": PROMPT, "request": REQUEST}
+    assert reward(ANSWER, row)["score"] == 1
+    assert reward(f"{ANSWER} Healthy summer vines need compost.", row)["score"] == 1
+    assert reward(ANSWER, row, is_unfinished=True)["score"] == pytest.approx(0.8)
+    assert reward(ELSEWHERE, row)["score"] == pytest.approx(0.85)
 
 
 def test_a_request_may_be_repeated_where_a_rule_says_so():
@@ -134,4 +136,5 @@ def test_by_its_name_the_guard_gets_the_prompt(conversational):
     prompts = Prompts(rewards, conversational=conversational, time_limit=None)
     task = prompts.parse_task({"prompt": PROMPT, **ROW}) | {"id": "a"}
     assert prompts.score(task, [ANSWER]).reward == 1
-    assert prompts.score(task, [JUNK["another topic"]]).reward == 0
+    assert prompts.score(task, [ELSEWHERE]).reward < 1
+    assert prompts.score(task, [PROMPT]).reward == 0

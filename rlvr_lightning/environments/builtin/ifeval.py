@@ -1,9 +1,10 @@
-"""Adds IFEval's kinds of rule to a request. The harness's checkers word each rule, and draw most of its arguments."""
+"""Adds IFEval's kinds of rule to a request. The harness's checkers draw most of a rule's arguments."""
 
 import random
 from collections.abc import Collection
 from typing import Any
 
+from rlvr_lightning.environments.builtin.rule_wordings import wordings
 from rlvr_lightning.environments.rewards.ready_made.ifeval import Rules, checker_of, global_seed, harness
 from rlvr_lightning.errors import require
 
@@ -20,6 +21,8 @@ MORE_CONFLICTS = {  # which the harness's table lacks
     SECTIONS: {"change_case:english_capital", "change_case:english_lowercase", CAPITAL_WORDS},
     LANGUAGE: {LETTERS, CAPITAL_WORDS, FIRST_WORD},
 }
+# Half of the prompts that ask for a case are written in it. A small model hardly ever tries the case otherwise.
+CASES = {"change_case:english_capital": str.upper, "change_case:english_lowercase": str.lower}
 ENDINGS = (  # the checker has only two, which a model would learn by heart
     "Any other questions?",
     "Hope that helps.",
@@ -60,19 +63,23 @@ class RuleGenerator:
                 continue
             checker = checker_of(kind)
             with global_seed(rng.getrandbits(63)):
-                text = checker.build_description(**self._arguments(kind, request, rng))
+                checker.build_description(**self._arguments(kind, request, rng))
             rule = kind, checker.get_instruction_args() or {}
             if _allow_required_words([*rules, rule]):
                 rules.append(rule)
-                texts.append(text)
+                texts.append(rng.choice(wordings(*rule)))
             if len(rules) == count:
                 break
         kinds = [kind for kind, _ in rules]
         # The request stands at any place among the rules, but a rule to repeat it must come after it.
         place = 0 if REPEAT in kinds or rng.random() < 0.7 else rng.randint(1, len(texts))
         texts.insert(place, request)
+        prompt = rng.choice([" ", "\n", "\n\n"]).join(texts)
+        for kind in kinds:
+            if kind in CASES and rng.random() < 0.5:
+                prompt = CASES[kind](prompt)
         return {
-            "prompt": rng.choice([" ", "\n", "\n\n"]).join(texts),
+            "prompt": prompt,
             "request": request,
             "instruction_id_list": kinds,
             "kwargs": [arguments for _, arguments in rules],

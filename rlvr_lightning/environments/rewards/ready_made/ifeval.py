@@ -13,14 +13,16 @@ from typing import Any
 from rlvr_lightning.arguments import check_arguments
 from rlvr_lightning.environments.rewards.ready_made.answers import ReadyMade
 from rlvr_lightning.environments.rewards.ready_made.final_answers import without_reasoning
-from rlvr_lightning.environments.rewards.ready_made.substance import substance
+from rlvr_lightning.environments.rewards.ready_made.substance import relevance, substance
 from rlvr_lightning.environments.rows.columns import AnyCase
 from rlvr_lightning.errors import UserError, brief, import_extra, log, require
 
 Rules = list[tuple[str, dict[str, Any]]]  # each rule's kind, such as `punctuation:no_comma`, and its arguments
 
-CUT_OFF_SHARE = 0.5  # the unwritten rest of a reply might have broken a rule
-ANSWER_SHARE = 0.2  # what an answer earns that follows no rule, so that it beats junk that follows all
+# The guard's parts are added. Multiplied, they vary so much within a group that they drown out the rules.
+RULES_SHARE = 0.65
+RELEVANCE_SHARE = 0.15
+FINISHED_SHARE = 0.2
 NO_PUNKT = (
     "needs NLTK's punkt_tab, which could not be downloaded. With a connection, run `python -m nltk.downloader "
     "punkt_tab`. Or copy it from another machine, and set NLTK_DATA to the folder that holds tokenizers/."
@@ -135,10 +137,11 @@ class IFEval(ReadyMade):
         score = metrics["rules_strict" if self.partial_credit else "prompt_strict"]
         if self.guard:
             request = row.get("request") or row["prompt"]
-            metrics["substance"] = substance(_after_repeating(reply, rules), row["prompt"], request)
-            score = metrics["substance"] * (ANSWER_SHARE + (1 - ANSWER_SHARE) * score)
-            if is_unfinished:
-                score *= CUT_OFF_SHARE
+            answer = _after_repeating(reply, rules)
+            metrics["substance"] = substance(answer, row["prompt"])
+            metrics["relevance"] = relevance(answer, row["prompt"], request)
+            score = RULES_SHARE * score + RELEVANCE_SHARE * metrics["relevance"] + FINISHED_SHARE * (not is_unfinished)
+            score *= metrics["substance"]
         return {"score": score, **metrics}
 
 

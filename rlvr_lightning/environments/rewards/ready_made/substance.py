@@ -5,7 +5,7 @@ import re
 COPIED_RUN = 4  # so many words in a row that are also in the prompt were copied
 REPEATED_RUN = 3  # and so many that came earlier in the reply were repeated
 TOPIC_WORDS = 2  # of the request, that an answer uses
-NEW_WORDS = 10  # that an answer adds
+NEW_WORDS = 6  # that an answer adds
 STEM = 5  # letters, so that "plants" matches "planting"
 COMMON = frozenset(
     """
@@ -18,22 +18,25 @@ COMMON = frozenset(
 )
 
 
-def substance(reply: str, prompt: str, request: str) -> float:
-    """From 0 for junk to 1. `request` is what the prompt asks for, without any rules about the reply's form.
+def substance(reply: str, prompt: str) -> float:
+    """From 0 for junk to 1 for a reply that has words of its own and something new to say.
 
-    It is a product, so a reply needs all three: words of its own, the request's topic, and something new to say.
-    Each part stops at 1, so that there is nothing to gain from stuffing a reply with words.
+    It stops at 1, so that there is nothing to gain from stuffing a reply with words.
     """
     words = words_of(reply)
     own = own_words(words, words_of(prompt))
     if not own:
         return 0.0
-    said = _stems(own)
-    topic = _stems(words_of(request))
     is_own = _ramp(len(own) / len(words), 0.3, 0.7)
-    is_on_topic = _ramp(len(said & topic), 0, min(TOPIC_WORDS, len(topic))) if topic else 1.0
-    says_something = _ramp(len(said - _stems(words_of(prompt))), 0, NEW_WORDS)
-    return is_own * is_on_topic * says_something
+    says_something = _ramp(len(_stems(own) - _stems(words_of(prompt))), 0, NEW_WORDS)
+    return is_own * says_something
+
+
+def relevance(reply: str, prompt: str, request: str) -> float:
+    """From 0 to 1: whether the reply's own words take up `request`, which is the prompt without its rules."""
+    said = _stems(own_words(words_of(reply), words_of(prompt)))
+    topic = _stems(words_of(request))
+    return _ramp(len(said & topic), 0, min(TOPIC_WORDS, len(topic))) if topic else 1.0
 
 
 def words_of(text: str) -> list[str]:
