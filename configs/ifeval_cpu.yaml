@@ -5,22 +5,24 @@ model:
   init_args:
     model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
     group_size: 8
-    max_new_tokens: 80
-    beta: 0.02  # the guard only counts words, so this has to keep the language fluent
+    max_new_tokens: 56  # most replies are cut off at first, which fit warns of. The reward teaches them to end
+    temperature: 0.9
+    beta: 0.01  # at 0 the language falls apart within 60 steps, and at 0.04 the rules are hardly learned
     lora_rank: 32
     optimizer: torch.optim.Muon
     optimizer_args: {momentum: 0.8}
     learning_rate: 3e-3
     warmup_steps: 3
     schedule: linear
-    decay_steps: 397
+    decay_steps: 207
 data:
   class_path: rlvr_lightning.datamodules.IFEvalDataModule
   init_args:
     dataset: databricks/databricks-dolly-15k
     prompt_template: "{instruction}\n\n{context}"
-    max_request_words: 60
-    reply_words: 50
+    max_request_words: 40
+    prompts_per_request: 1  # this data set has more requests than the run needs
+    reply_words: 40
     held_out_rules:
       - detectable_format:multiple_sections
       - keywords:letter_frequency
@@ -30,7 +32,7 @@ data:
       - {function: ifeval, args: {partial_credit: true, guard: true}}
     tasks_per_step: 8
 eval:
-  max_new_tokens: 128
+  max_new_tokens: 72
 trainer:
-  max_steps: 400
-  val_check_interval: 25
+  max_steps: 210
+  val_check_interval: 35

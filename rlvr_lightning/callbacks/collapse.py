@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from statistics import fmean, variance
 from typing import Any
 
@@ -14,6 +15,7 @@ from rlvr_lightning.errors import log, require
 from rlvr_lightning.modules.model import ours
 from rlvr_lightning.modules.step import Group, episodes_of, equal_rewards
 from rlvr_lightning.rollout.degeneration import COPIES, REPEATS, SAME, degenerate_replies
+from rlvr_lightning.rollout.evaluation import PREDICTIONS, Evaluation
 
 MOST_GROUPS = 0.75
 MOST_REPLIES = 0.5
@@ -21,7 +23,12 @@ NEARLY_ALL = 0.9
 SHORT = 50  # characters: too few to hold any reasoning
 ANSWER = re.compile(r"<answer>|<move>|\\boxed\{")
 DEGENERATE = {REPEATS: "repeat themselves", COPIES: "copy the prompt", SAME: "are the same for different tasks"}
+REMEDY = (
+    "Unless right replies look like this, try --model.beta 0.04, a lower --model.learning_rate, or a reward that "
+    "does not pay for them."
+)
 LEAST_RISE = 0.2  # of the share of degenerate replies
+LEAST_DEV_RISE = 0.1  # the tasks stay the same there
 STANDARD_ERRORS = 3.5  # of that rise. So many, because it is tested at every step.
 EXAMPLE = 300  # characters
 
@@ -44,6 +51,7 @@ class CollapseWarnings(Callback):
         self._recent: list[dict[str, float]] = []
         self._most_reasoning = 0.0
         self._shares: list[dict[str, float]] = []  # of degenerate replies, at the run's start and in the last window
+        self._first_dev: dict[str, float] = {}  # those of the first evaluation
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: list[Task], batch_idx: int
@@ -73,11 +81,28 @@ class CollapseWarnings(Callback):
             return
         for name, message in self._findings(score).items():
             if name not in self.told:
-                self._tell(trainer, name, self._recent[0]["step"], message)
+                self._tell(trainer, name, f"Steps {self._recent[0]['step']} to {trainer.global_step}: {message}")
 
-    def _tell(self, trainer: Trainer, name: str, since: float, finding: str, example: str = "") -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        """Greedy replies can fall into loops while sampled ones still escape them."""
+        if not isinstance(outputs, Evaluation) or trainer.state.fn != "fit":
+            return
+        tasks = len(outputs.files[PREDICTIONS])
+        shares = {name: outputs.metrics.get(name, 0.0) for name in DEGENERATE}
+        first = self._first_dev = self._first_dev or {"step": trainer.global_step, "tasks": tasks, **shares}
+        for name, now in shares.items():
+            if name not in self.told and _share_rose(first[name], first["tasks"], now, tasks, LEAST_DEV_RISE):
+                message = (
+                    f"Step {trainer.global_step}: {now:.0%} of the dev set's replies {DEGENERATE[name]}, up from "
+                    f"{first[name]:.0%} at step {first['step']}. {REMEDY}"
+                )
+                self._tell(trainer, name, message, outputs.degenerate.get(name, ()))
+
+    def _tell(self, trainer: Trainer, name: str, message: str, replies: Sequence[str] = ()) -> None:
         self.told.append(name)
-        message = f"Steps {since} to {trainer.global_step}: {finding}"
+        example = _shortened(replies[0]) if replies else ""
         log.warning(f"{message} For example: {example!r}" if example else message)  # repr spells out control characters
         for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, RunLog):
@@ -96,15 +121,12 @@ class CollapseWarnings(Callback):
         for name in shares:
             before, tasks_before = _share(start, name)
             now, tasks_now = _share(recent, name)
-            if name in self.told or not _share_rose(before, tasks_before, now, tasks_now):
-                continue
-            finding = (
-                f"{now:.0%} of replies {DEGENERATE[name]}, up from {before:.0%} in steps {start[0]['step']} to "
-                f"{start[-1]['step']}. Unless right replies look like this, try --model.beta 0.04, a lower "
-                "--model.learning_rate, or a reward that does not pay for them."
-            )
-            examples = degenerate_replies(episodes_of(groups)).get(name)
-            self._tell(trainer, name, recent[0]["step"], finding, _shortened(examples[0]) if examples else "")
+            if name not in self.told and _share_rose(before, tasks_before, now, tasks_now, LEAST_RISE):
+                message = (
+                    f"Steps {recent[0]['step']} to {trainer.global_step}: {now:.0%} of replies {DEGENERATE[name]}, "
+                    f"up from {before:.0%} in steps {start[0]['step']} to {start[-1]['step']}. {REMEDY}"
+                )
+                self._tell(trainer, name, message, degenerate_replies(episodes_of(groups)).get(name, ()))
 
     def _findings(self, score: str) -> dict[str, str]:
         """The warnings that apply now, by name. `score` is the metric that says whether a task was solved."""
@@ -152,6 +174,7 @@ class CollapseWarnings(Callback):
             "recent": self._recent,
             "reasoning": self._most_reasoning,
             "shares": self._shares,
+            "first_dev": self._first_dev,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -160,6 +183,7 @@ class CollapseWarnings(Callback):
         self._first = state_dict["first"]
         self._recent = state_dict["recent"]
         self._shares = list(state_dict.get("shares", ()))
+        self._first_dev = state_dict.get("first_dev", {})
 
 
 def _share(steps: list[dict[str, float]], name: str) -> tuple[float, float]:
@@ -169,9 +193,9 @@ def _share(steps: list[dict[str, float]], name: str) -> tuple[float, float]:
     return sum(step[name] * step["tasks"] for step in steps) / max(1, tasks), tasks
 
 
-def _share_rose(before: float, tasks_before: float, now: float, tasks_now: float) -> bool:
+def _share_rose(before: float, tasks_before: float, now: float, tasks_now: float, least: float) -> bool:
     """A test of two proportions. It counts tasks and not episodes, because the replies of a group are alike."""
-    if not tasks_before or now - before < LEAST_RISE:
+    if not tasks_before or now - before < least:
         return False
     pooled = (before * tasks_before + now * tasks_now) / (tasks_before + tasks_now)
     error = math.sqrt(pooled * (1 - pooled) * (1 / tasks_before + 1 / tasks_now))

@@ -15,7 +15,7 @@ from rlvr_lightning.environments.rewards import scoring
 from rlvr_lightning.errors import RunStopped, log, require
 from rlvr_lightning.files import write_json, write_jsonl
 from rlvr_lightning.rollout import outcomes
-from rlvr_lightning.rollout.degeneration import degenerate_shares, has_long_reply
+from rlvr_lightning.rollout.degeneration import degenerate_replies, has_long_reply
 from rlvr_lightning.rollout.expected import expected_of
 from rlvr_lightning.rollout.failure_watch import FailureWatch
 from rlvr_lightning.rollout.loop import STRICT
@@ -38,6 +38,7 @@ class Evaluation:
     metrics: dict[str, float]
     files: dict[str, list[dict[str, Any]]]
     tallies: dict[str, Tally] = field(default_factory=dict)  # of the reward and the objective, to rank it by
+    degenerate: dict[str, list[str]] = field(default_factory=dict)  # the replies that each of those metrics counts
 
     def write(self, folder: Path) -> None:
         for name in FAILED, SAMPLES:  # an earlier evaluation's
@@ -105,7 +106,7 @@ def evaluate(
         result.metrics["over_limit"] = over
     more, files = environment.examine(partial(_all_or_none, play))
     tallies = {name: tally for name, tally in result.tallies.items() if name not in more}
-    return Evaluation(result.metrics | more, result.files | files, tallies)
+    return replace(result, metrics=result.metrics | more, files=result.files | files, tallies=tallies)
 
 
 def evaluation_of(
@@ -115,8 +116,8 @@ def evaluation_of(
     tallies = outcomes.complete(episodes, objective)
     metrics = by_set(summarize, episodes, sets)
     metrics |= {name: count for name, count in outcomes.counts(episodes).items() if count}
-    if has_long_reply(episodes):
-        metrics |= degenerate_shares(episodes)
+    degenerate = degenerate_replies(episodes) if has_long_reply(episodes) else {}
+    metrics |= {name: len(replies) / len(episodes) for name, replies in degenerate.items()}
     for measure in measures:
         own = by_set(measure, episodes, sets)
         taken = min(own.keys() & metrics.keys(), default="")
@@ -124,7 +125,7 @@ def evaluation_of(
         metrics |= own
     failed = [{"id": each.task["id"], "outcome": each.outcome, "error": each.error} for each in episodes if each.error]
     files = {PREDICTIONS: list(map(prediction, episodes))} | ({FAILED: failed} if failed else {})
-    return Evaluation(metrics, files, tallies)
+    return Evaluation(metrics, files, tallies, degenerate)
 
 
 def _all_or_none(play: Play, episodes: list[Episode]) -> list[Episode]:

@@ -12,6 +12,7 @@ from rlvr_lightning.callbacks import CollapseWarnings
 from rlvr_lightning.environments import Environment, Episode, Score, Turn
 from rlvr_lightning.files import write_jsonl
 from rlvr_lightning.rollout.degeneration import COPIES, REPEATS, SAME
+from rlvr_lightning.rollout.evaluation import evaluation_of
 
 HEALTHY = {"reward": 0.3, "accuracy": 0.2, "cut_off": 0.2, "equal": 0.4, "thought": 200}
 
@@ -112,6 +113,25 @@ def test_no_warning_without_a_clear_rise(caplog, share_at):
     for seed in range(3):
         drive_shares(CollapseWarnings(), share_at, seed=seed)
     assert not caplog.messages
+
+
+def evaluate(callback, step, loops, tasks):
+    replies = ["*Nature*." * 20] * loops + ["Sound."] * (tasks - loops)
+    episodes = [Episode({"id": n}, turns=[Turn([], reply)], score=Score(0)) for n, reply in enumerate(replies)]
+    trainer = SimpleNamespace(global_step=step, callbacks=[], state=SimpleNamespace(fn="fit"))
+    callback.on_validation_batch_end(trainer, None, evaluation_of(episodes, "reward"))
+
+
+@pytest.mark.parametrize(("before", "after", "tasks", "warns"), [(10, 42, 200, 1), (10, 20, 200, 0), (0, 3, 10, 0)])
+def test_loops_in_greedy_replies_alone_are_told_once_even_across_a_resume(caplog, before, after, tasks, warns):
+    first, resumed = CollapseWarnings(), CollapseWarnings()
+    evaluate(first, 0, before, tasks)
+    resumed.load_state_dict(first.state_dict())
+    for step in 60, 90:
+        evaluate(resumed, step, after, tasks)
+    assert len(caplog.messages) == warns
+    assert caplog.text.count("Step 60: 21% of the dev set's replies repeat themselves, up from 5% at step 0") == warns
+    assert caplog.text.count("For example: '*Nature*.") == warns
 
 
 def test_a_run_that_was_stored_without_shares_starts_them_where_it_resumes(caplog):
