@@ -7,7 +7,7 @@ model:
     group_size: 8
     max_new_tokens: 56  # most replies are cut off at first, which fit warns of. The reward teaches them to end
     temperature: 0.9
-    beta: 0.01  # at 0 the language falls apart within 60 steps, and at 0.04 the rules are hardly learned
+    beta: 0.01  # the guard only counts words, so this has to keep the language fluent
     lora_rank: 32
     optimizer: torch.optim.Muon
     optimizer_args: {momentum: 0.8}
